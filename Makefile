@@ -71,8 +71,8 @@ installs: .venv/.test
 
 # The one wheel on each TensorFlow, with the tests that lean on TensorFlow's insides.
 # 2.16 and 2.17 need NumPy 1, on which the newest Keras fails by itself.
-PORTABILITY := tests/gradients/test_backend.py tests/rewrite/test_rewrite_entry_points.py \
-  tests/rewrite/test_registered_rewrite.py tests/rewrite/test_retargeting.py \
+PORTABILITY := tests/gradients/test_backend.py tests/graph_rewrite/test_rewrite_entry_points.py \
+  tests/graph_rewrite/test_registered_rewrite.py tests/graph_rewrite/test_retargeting.py \
   tests/adapters/test_keras_wrappers.py
 tensorflows: dist/.built
 	set -e; for tensorflow in $(TENSORFLOWS); do \

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import tf_lossscale as tfls
 from benchmarks.timing import print_table, ratio
+from tf_lossscale._tf.graphs import graph_transforms
 
 ROUNDS = 5
 
@@ -43,7 +44,7 @@ class TimedPass:
 
     def __init__(self) -> None:
         self.seconds = 0.0
-        transforms = tfls._tf_private.graph_transforms()
+        transforms = graph_transforms()
         transforms.insert(0, lambda _: self._add(-time.thread_time()))
         transforms.append(lambda _: self._add(time.thread_time()))
 

@@ -1,9 +1,11 @@
 """Loss scaling for float16 training, inside TensorFlow graphs."""
 
 import importlib
+import sys
 from types import ModuleType
 
-from tf_lossscale import _quiet  # noqa: F401 (it has to act before TensorFlow is imported)
+from tf_lossscale._tf import quiet  # noqa: F401 (it has to act before TensorFlow is imported)
+from tf_lossscale.adapters.importing import import_state
 from tf_lossscale.config import load_rule, rule_from_config
 from tf_lossscale.gradients.backend import backend
 from tf_lossscale.gradients.measure import all_finite, check_gradients
@@ -12,7 +14,8 @@ from tf_lossscale.graph_rewrite.errors import RewriteError
 from tf_lossscale.graph_rewrite.function import rewrite
 from tf_lossscale.graph_rewrite.plan import Plan
 from tf_lossscale.graph_rewrite.registration import disable_graph_rewrite, enable_graph_rewrite
-from tf_lossscale.importing import import_state
+from tf_lossscale.monitoring.summaries import summary_values, write_summaries
+from tf_lossscale.monitoring.trace import TraceWriter
 from tf_lossscale.report import Report, Skip, StalledError
 from tf_lossscale.rules import (
     Adaptive,
@@ -26,10 +29,11 @@ from tf_lossscale.rules import (
     register_rule,
 )
 from tf_lossscale.scaler import LossScaler
-from tf_lossscale.summaries import summary_values, write_summaries
-from tf_lossscale.trace import TraceWriter
 
 __version__ = "0.1.0"
+
+# A scaler that version 0.1.0 pickled names this module.
+sys.modules[f"{__name__}.skipping"] = sys.modules[f"{__name__}.step.skipping"]
 
 __all__ = [
     "Adaptive",

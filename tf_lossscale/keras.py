@@ -8,10 +8,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_lossscale import _tf_private, optimizers
+from tf_lossscale._tf.checkpoints import NestsInCheckpoint
+from tf_lossscale._tf.optimizers import trained_variables
 from tf_lossscale.adapters.keras_monitor import KerasMonitor
 from tf_lossscale.adapters.keras_wrapper import KerasWrapper
 from tf_lossscale.adapters.wrapping import refuse_cross_replica
+from tf_lossscale.step import optimizers
 
 if keras.__version__.startswith("2."):
     raise ImportError(
@@ -28,9 +30,7 @@ __all__ = ["LossScaleMonitor", "LossScaleOptimizer"]
 
 
 @keras.saving.register_keras_serializable(package="tf_lossscale")
-class LossScaleOptimizer(
-    KerasWrapper, _tf_private.NestsInCheckpoint, keras.optimizers.LossScaleOptimizer
-):
+class LossScaleOptimizer(KerasWrapper, NestsInCheckpoint, keras.optimizers.LossScaleOptimizer):
     """A drop-in for `keras.optimizers.LossScaleOptimizer` that takes any rule.
 
     A custom training step passes the loss through `scale_loss`, under the tape, and hands the
@@ -84,9 +84,7 @@ class LossScaleOptimizer(
         if trainable_variables is None and not inner.built:
             raise ValueError("`apply` needs the variables, unless the optimizer has been built.")
         variables = list(
-            _tf_private.trained_variables(inner)
-            if trainable_variables is None
-            else trainable_variables
+            trained_variables(inner) if trainable_variables is None else trainable_variables
         )
         # A float8 layer passes new values off as gradients. They were never scaled.
         values = {

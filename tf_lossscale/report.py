@@ -7,8 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale.skipping import EARLIER_GRADIENT
-from tf_lossscale.state import ScalerState, check_format, names_of, unpack_kinds
+from tf_lossscale.state import ScalerState, check_format
+from tf_lossscale.step.records import names_of, unpack_kinds
+from tf_lossscale.step.skipping import EARLIER_GRADIENT
 
 _NAMES_SHOWN = 8
 # A skip belongs to start-up while fewer steps than this have been applied.

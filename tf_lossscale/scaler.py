@@ -9,15 +9,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale import optimizers, replicas, seeds, skipping
 from tf_lossscale.config import as_rule
 from tf_lossscale.gradients.measure import unscale_gradients
 from tf_lossscale.gradients.stats import GradientStats
-from tf_lossscale.protection import Protection
 from tf_lossscale.report import Report, StalledError, fetch, is_stalled, make_report
 from tf_lossscale.rules import Identity, Rule
 from tf_lossscale.state import ScalerState
-from tf_lossscale.update import update_op
+from tf_lossscale.step import optimizers, replicas, seeds, skipping
+from tf_lossscale.step.protection import Protection
+from tf_lossscale.step.update import update_op
 
 #: The name scope of scaling and unscaling, by which the graph rewrite knows a scaled graph.
 SCALING_SCOPE = "tfls_scaling"
@@ -130,6 +130,11 @@ class LossScaler(tf.Module):
     def skipped_steps(self) -> tf.Tensor:
         """How many steps had a non-finite gradient."""
         return self.state.skipped_steps.read_value()
+
+    @property
+    def last_applied(self) -> tf.Tensor:
+        """Whether the latest step had finite gradients. False before the first."""
+        return self.state.last_skip_step.read_value() < self.state.steps.read_value()
 
     @property
     def stalled(self) -> tf.Tensor:
@@ -339,8 +344,8 @@ class LossScaler(tf.Module):
         def for_all(all_: replicas.Replicas) -> tf.Tensor:
             prepare()
             agreed = self._agree(all_)
-            with skipping.control_flow_for(variables):
-                done = skipping.run_or_skip(all_, agreed.finite, zero=self.on_overflow == "zero")
+            zero = self.on_overflow == "zero"
+            done = skipping.run_or_skip(all_, agreed.finite, variables, zero=zero)
             updated = [self.record(agreed, names)] if update else []
             self._unrecorded.note(None if update else agreed.finite)
             with tf.control_dependencies([done, *updated]):

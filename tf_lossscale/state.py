@@ -2,62 +2,18 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_lossscale import _tf_private
-from tf_lossscale.replicas import copies_of
-from tf_lossscale.rules import Rule, rule_name
+from tf_lossscale._tf.contexts import in_save_context
+from tf_lossscale.rules import Rule, rule_name, transition
+from tf_lossscale.step.records import AMAX_RECORD_SIZE, KIND_WORDS
+from tf_lossscale.step.replicas import copies_of
 
 FORMAT_VERSION = 1
-
-# Records about single gradients have a fixed size, since XLA cannot resize a variable and a
-# checkpoint may be restored before the gradients are known.
-AMAX_RECORD_SIZE = 2048
-_KINDS_PER_WORD = 31
-_KIND_WORDS = 512
-_KINDS = {1: "inf", 2: "nan"}
-
-_SMALLEST_SCALE = float(np.finfo(np.float32).tiny)
-_LARGEST_SCALE = float(np.finfo(np.float32).max)
-
-_names_by_fingerprint: dict[int, tuple[str, ...]] = {}
-
-
-def fingerprint(names: Sequence[str]) -> int:
-    """A number that stands for a list of gradient names in a variable, in any process."""
-    digest = hashlib.blake2b("\n".join(names).encode(), digest_size=7).digest()
-    number = int.from_bytes(digest, "little")
-    _names_by_fingerprint[number] = tuple(names)
-    return number
-
-
-def names_of(number: int) -> tuple[str, ...]:
-    """The names behind a fingerprint; none until this process has built the same step."""
-    return _names_by_fingerprint.get(number, ())
-
-
-def fit(vector: tf.Tensor, size: int) -> tf.Tensor:
-    """The vector, cut or padded with zeros to `size`."""
-    return tf.concat([vector, tf.zeros([size], vector.dtype)], 0)[:size]
-
-
-def pack_kinds(per_tensor_amax: tf.Tensor) -> tf.Tensor:
-    """Two bits for each gradient: finite, inf or NaN."""
-    bad = tf.cast(~tf.math.is_finite(per_tensor_amax), tf.int64)
-    kinds = bad + tf.cast(tf.math.is_nan(per_tensor_amax), tf.int64)
-    rows = tf.reshape(fit(kinds, _KIND_WORDS * _KINDS_PER_WORD), [_KIND_WORDS, _KINDS_PER_WORD])
-    return tf.reduce_sum(rows * 4 ** np.arange(_KINDS_PER_WORD, dtype=np.int64), axis=1)
-
-
-def unpack_kinds(words: np.ndarray) -> dict[int, str]:
-    """The position of each bad gradient, and "inf" or "nan"."""
-    kinds = ((words[:, None] >> 2 * np.arange(_KINDS_PER_WORD)) & 3).ravel()
-    return {int(at): _KINDS.get(int(kinds[at]), "nan") for at in np.flatnonzero(kinds)}
 
 
 def check_format(version: Any) -> None:
@@ -122,8 +78,7 @@ class ScalerState(tf.Module):
                 )
             self._state_type = type(initial)
             self._rule_attribute = f"rule_{rule_name(rule)}"
-            low, high = rule.bounds
-            self.bounds = (max(low, _SMALLEST_SCALE), min(high, _LARGEST_SCALE))
+            self.bounds = transition.usable_bounds(rule)
             fields = initial._asdict()
             with self.name_scope:
                 self.scale = _variable("scale", tf.cast(fields.pop("scale"), tf.float32))
@@ -137,7 +92,7 @@ class ScalerState(tf.Module):
                 self.last_names = _variable("last_names", 0, tf.int64)
                 self.last_skip_step = _variable("last_skip_step", 0, tf.int64)
                 self.last_skip_loss_finite = _variable("last_skip_loss_finite", True)
-                self.last_skip_kinds = _variable("last_skip_kinds", np.zeros(_KIND_WORDS, np.int64))
+                self.last_skip_kinds = _variable("last_skip_kinds", np.zeros(KIND_WORDS, np.int64))
                 self.last_skip_names = _variable("last_skip_names", 0, tf.int64)
                 setattr(self, self._rule_attribute, _RuleFields(self._rule_attribute, fields))
 
@@ -175,15 +130,13 @@ class ScalerState(tf.Module):
 
     def check_restored_format(self) -> None:
         """Checks what `tf.train.Checkpoint` restored, since restoring runs no code of ours."""
-        if tf.compat.v1.executing_eagerly_outside_functions() and not _tf_private.in_save_context():
+        if tf.compat.v1.executing_eagerly_outside_functions() and not in_save_context():
             with tf.init_scope():
                 check_format(copies_of(self.format_version)[0].numpy())
 
     def bounded(self, scale: tf.Tensor, instead_of_nan: Any) -> tf.Tensor:
         """`scale` as a normal float32 within the rule's bounds."""
-        scale = tf.cast(scale, tf.float32)
-        scale = tf.where(tf.math.is_nan(scale), instead_of_nan, scale)
-        return tf.minimum(tf.maximum(scale, self.bounds[0]), self.bounds[1])
+        return transition.bounded(self.bounds, scale, instead_of_nan)
 
     def read_scale(self) -> tf.Tensor:
         """The scale in force. Bounding it here covers a checkpoint made under other bounds."""

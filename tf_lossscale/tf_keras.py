@@ -10,11 +10,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale import _tf_private, optimizers
-from tf_lossscale._tf_private import AddsToCheckpoint
+from tf_lossscale._tf.checkpoints import AddsToCheckpoint
+from tf_lossscale._tf.optimizers import build_legacy_optimizer, legacy_gradients
 from tf_lossscale.adapters.keras_monitor import LOG_KEYS, KerasMonitor
 from tf_lossscale.adapters.keras_wrapper import KerasWrapper
 from tf_lossscale.adapters.wrapping import refuse_cross_replica
+from tf_lossscale.step import optimizers
 
 __all__ = ["LossScaleMonitor", "LossScaleOptimizer"]
 
@@ -61,10 +62,10 @@ class _Legacy:
         return list(self._optimizer.weights)
 
     def build(self, var_list: Sequence[Any]) -> None:
-        _tf_private.build_legacy_optimizer(self._optimizer, var_list)
+        build_legacy_optimizer(self._optimizer, var_list)
 
     def compute_gradients(self, loss: Any, var_list: Any, tape: Any) -> Any:
-        return _tf_private.legacy_gradients(self._optimizer, loss, var_list, tape)
+        return legacy_gradients(self._optimizer, loss, var_list, tape)
 
     def aggregate_gradients(self, grads_and_vars: Any) -> Any:
         return self._optimizer.gradient_aggregator(grads_and_vars)

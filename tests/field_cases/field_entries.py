@@ -11,8 +11,8 @@ import tensorflow as tf
 from frameworks import DEFAULT_KERAS, adapter_of, keras_of
 
 import tf_lossscale as tfls
-from tf_lossscale.replicas import copies_of
 from tf_lossscale.scaler import scalers_in
+from tf_lossscale.step.replicas import copies_of
 
 v1 = tf.compat.v1
 

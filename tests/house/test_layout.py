@@ -1,32 +1,39 @@
 """The source keeps to its layers, and to TensorFlow's public API."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 import tf_lossscale
 
 PACKAGE = Path(tf_lossscale.__file__).parent
 SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in PACKAGE.rglob("*.py")}
 
-# A module may import from its own layer and the ones below. A file not listed is the scaler's.
+# A file or folder may import from its own layer and the ones below.
 LAYERS = [
     {"cli", "replay", "__main__"},
     {"adapters", "keras", "tf_keras", "v1", "__init__"},
+    {"diagnosis"},
     {"graph_rewrite"},
-    {"scaler"},
+    {"monitoring"},
+    {"scaler", "state", "report"},
+    {"step"},
     {"config"},
-    {"rules"},
     {"gradients"},
-    {"_tf_private", "_quiet"},
+    {"rules"},
+    {"_tf"},
 ]
-SCALER = LAYERS.index({"scaler"})
 
 
-def layer(name):
-    return next((at for at, names in enumerate(LAYERS) if name in names), SCALER)
+def layer(path):
+    name = re.split(r"[/.]", path)[0]
+    (found,) = (at for at, names in enumerate(LAYERS) if name in names)
+    return found
 
 
 def imports(source):
@@ -38,10 +45,33 @@ def imports(source):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+def imported_files(source):
+    """The package's files that a source imports from, but for its top `__init__.py`."""
+    for name in imports(source):
+        package, *parts = name.split(".")
+        while package == "tf_lossscale" and parts:
+            stem = "/".join(parts)
+            if found := {f"{stem}.py", f"{stem}/__init__.py"} & SOURCES.keys():
+                yield found.pop()
+                break
+            parts.pop()
+
+
 def upward_imports(path, source):
-    own = layer(re.split(r"[/.]", path)[0])
-    ours = [(name + ".__init__").split(".") for name in imports(source)]
-    return [parts[1] for parts in ours if parts[0] == "tf_lossscale" and layer(parts[1]) < own]
+    return [other for other in imported_files(source) if layer(other) < layer(path)]
+
+
+def in_import_order(sources):
+    """Raises for a cycle among the files and folders that stand side by side in any folder."""
+    sorter = graphlib.TopologicalSorter()
+    for path, source in sources.items():
+        for other in set(imported_files(source)) - {path}:
+            a, b = path.split("/"), other.split("/")
+            depth = next(at for at in range(len(a)) if a[at] != b[at]) + 1
+            # A folder's `__init__.py` gathers its files, which may import each other through it.
+            if b[depth - 1] != "__init__.py":
+                sorter.add("/".join(a[:depth]), "/".join(b[:depth]))
+    return list(sorter.static_order())
 
 
 def private_uses(source):
@@ -70,19 +100,32 @@ OURS = NAMED_TUPLES | {
 
 
 def test_imports_run_one_way():
-    assert upward_imports("rules/x.py", "from tf_lossscale import scaler") == ["scaler"]
+    assert upward_imports("rules/x.py", "from tf_lossscale import scaler") == ["scaler.py"]
     assert {path: up for path in SOURCES if (up := upward_imports(path, SOURCES[path]))} == {}
 
 
-def test_one_file_holds_every_private_use():
+def test_no_folders_or_files_import_each_other():
+    assert "step" in in_import_order(SOURCES)
+    with pytest.raises(graphlib.CycleError):
+        in_import_order({**SOURCES, "adapters/x.py": "import tf_lossscale.keras"})
+
+
+def test_one_folder_holds_every_private_use():
     users = {path: uses for path, source in SOURCES.items() if (uses := private_uses(source))}
-    assert "_update_input" in users.pop("_tf_private.py")
-    assert users == {}
+    assert "_update_input" in users["_tf/ops.py"]
+    assert {path: uses for path, uses in users.items() if not path.startswith("_tf/")} == {}
+
+
+def test_nothing_switches_a_mode_of_the_whole_process():
+    switch = re.compile(r"\b(run_functions_eagerly|(en|dis)able_control_flow_v2)$")
+    for path, source in SOURCES.items():
+        calls = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call)]
+        assert not any(switch.search(ast.unparse(call.func)) for call in calls), path
 
 
 def test_the_core_imports_no_keras():
     for path, source in SOURCES.items():
-        if layer(re.split(r"[/.]", path)[0]) >= layer("graph_rewrite"):
+        if layer(path) >= layer("diagnosis"):
             assert not any(re.match(r"(tf_)?keras\b", name) for name in imports(source)), path
             assert not re.search(r"\btf\.keras\.\w", source), path
 

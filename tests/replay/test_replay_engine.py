@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tf_lossscale.monitoring.trace import TraceWriter
 from tf_lossscale.replay import Trace, read_trace, replay
 from tf_lossscale.replay.simulate import WORKLOADS, simulate
 from tf_lossscale.rules import Backoff
 from tf_lossscale.scaler import LossScaler
-from tf_lossscale.trace import TraceWriter
 
 
 def test_overflow_starts_where_float16_rounds_to_infinity():

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_lossscale import _tf_private, seeds
+from tf_lossscale._tf.tapes import on_backward_pass
 from tf_lossscale.gradients.stats import GradientStats, largest
-from tf_lossscale.replicas import copies_of, local_replica
 from tf_lossscale.scaler import LossScaler
-from tf_lossscale.skipping import is_unscaled, values_of
+from tf_lossscale.step import seeds
+from tf_lossscale.step.replicas import copies_of, local_replica
+from tf_lossscale.step.skipping import is_unscaled, values_of
 
 _NAN = float("nan")
 _SUPERSEDED = "_tfls_has_unscaled_twin"
@@ -108,7 +109,7 @@ class _ScaledLoss:
         self.values = tf.nest.map_structure(self._watch, values)
 
     def _watch(self, value: tf.Tensor) -> tf.Tensor:
-        watched = _tf_private.on_backward_pass(value, lambda: setattr(self, "unused", False))
+        watched = on_backward_pass(value, lambda: setattr(self, "unused", False))
         if watched is None:
             return value
         self.unused = True

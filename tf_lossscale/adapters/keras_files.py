@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from tf_lossscale.adapters.importing import take_over
 from tf_lossscale.adapters.wrapping import Wrapping
 from tf_lossscale.config.checkpoints import ForeignState
-from tf_lossscale.importing import take_over
-from tf_lossscale.replicas import copies_of
-from tf_lossscale.skipping import variable_name
 from tf_lossscale.state import check_format
+from tf_lossscale.step.replicas import copies_of
+from tf_lossscale.step.skipping import variable_name
 
 _SCALER, _PROTECTED = "scaler.", "protected."
 # Keras 3's wrapper writes two dummies, its counter and its scale before the optimizer's values.

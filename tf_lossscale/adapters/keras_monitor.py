@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from tf_lossscale.adapters.keras_wrapper import KerasWrapper
-from tf_lossscale.adapters.watcher import Watching
+from tf_lossscale.monitoring.summaries import write_summaries
+from tf_lossscale.monitoring.watcher import Watching
 from tf_lossscale.scaler import LossScaler
-from tf_lossscale.summaries import write_summaries
 
 LOG_KEYS = ("loss_scale", "skipped_steps")
 

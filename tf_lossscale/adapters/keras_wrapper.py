@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from tf_lossscale import optimizers
 from tf_lossscale.adapters import keras_files
 from tf_lossscale.adapters.wrapping import Wrapping
 from tf_lossscale.rules import Backoff, Static
 from tf_lossscale.scaler import LossScaler
-from tf_lossscale.skipping import in_session
+from tf_lossscale.step import optimizers
+from tf_lossscale.step.skipping import in_session
 
 _SCALER_OPTIONS = ("on_overflow", "on_non_finite_loss", "patience", "sum_across_workers")
 # The prefixes of attributes that stay on the wrapper: ours, then those of checkpoint bookkeeping.

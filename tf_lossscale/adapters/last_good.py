@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_lossscale import _tf_private
+from tf_lossscale._tf.contexts import in_save_context
+from tf_lossscale._tf.handles import handle_of
 from tf_lossscale.adapters.handover import replica_local
-from tf_lossscale.protection import protected_variables
-from tf_lossscale.replicas import copies_of, own_copy
-from tf_lossscale.skipping import variable_name
+from tf_lossscale.step.kept import Kept
+from tf_lossscale.step.protection import protected_variables
+from tf_lossscale.step.replicas import copies_of, own_copy
+from tf_lossscale.step.skipping import variable_name
 
 # In place of a witness: these agree with any weights, and with none.
 _CURRENT, _DOUBTFUL = math.inf, math.nan
@@ -92,7 +94,7 @@ class LastGood:
         """Readies the copies for a step that is being traced, or run eagerly."""
         self.build()
         # While tracing, the forward pass has not run yet, so whatever was loaded is still there.
-        if tf.inside_function() and not _tf_private.in_save_context():
+        if tf.inside_function() and not in_save_context():
             self.refresh()
 
     def _pairs(self) -> list[tuple[tf.Variable, tf.Variable]]:
@@ -124,5 +126,4 @@ class LastGood:
         seen = own_copy(self.saved.witness).read_value()
         current = tf.equal(seen, _CURRENT) | tf.equal(seen, witness)
         for variable, copy in self._pairs():
-            undo = current | ~tf.math.is_finite(variable) if variable.dtype.is_floating else current
-            variable.assign(tf.where(undo, copy, variable))
+            Kept(handle_of(variable), copy.read_value()).put_back(current, or_spoilt=True)

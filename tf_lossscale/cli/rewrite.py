@@ -13,7 +13,7 @@ from typing import Any
 import tensorflow as tf
 from google.protobuf import message, text_format
 
-from tf_lossscale import _tf_private
+from tf_lossscale._tf.ops import add_control_inputs
 from tf_lossscale.config import as_rule
 from tf_lossscale.v1.graphs import ancestors
 from tf_lossscale.v1.rewrite_graph import rewrite_graph
@@ -120,7 +120,7 @@ def _extend_initializers(graph: tf.Graph, old: list[Any], added: list[tf.Operati
     needed = {variable.initializer for variable in old}
     for op in graph.get_operations() if needed else ():
         if op.type == "NoOp" and needed <= set(op.control_inputs):
-            _tf_private.add_control_inputs(op, added)
+            add_control_inputs(op, added)
 
 
 def _saved_names(graph: tf.Graph, saver_def: Any) -> set[str]:

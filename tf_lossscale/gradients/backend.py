@@ -8,7 +8,7 @@ from types import ModuleType
 
 import tensorflow as tf
 
-from tf_lossscale import _tf_private
+from tf_lossscale._tf.contexts import in_save_context, in_xla_context
 from tf_lossscale.gradients import compiled, fused, gpu_library, library, stock
 from tf_lossscale.gradients.library import LibraryError
 
@@ -70,9 +70,9 @@ def _obstacle() -> tuple[str, bool] | None:
 
 def _choose() -> tuple[ModuleType, str]:
     requested = _requested()
-    if _tf_private.in_xla_context():
+    if in_xla_context():
         return stock, "XLA compiles only stock ops"
-    if _tf_private.in_save_context():
+    if in_save_context():
         return stock, "a SavedModel must load without tf_lossscale"
     if requested == "stock":
         return _twin(), "TF_LOSSSCALE_BACKEND is stock"

@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale import _tf_private
+from tf_lossscale._tf.graphs import edit_when_serialized
 from tf_lossscale.gradients import stock
 
 FUSED_OPS = ("TflsMeasure", "TflsUnscale")
@@ -21,7 +21,7 @@ def watch(graph: tf.Graph) -> None:
     """Has the outermost graph around `graph` serialized with stock ops from now on."""
     while graph.building_function:
         graph = graph.outer_graph
-    _tf_private.edit_when_serialized(graph, _use_twins)
+    edit_when_serialized(graph, _use_twins)
 
 
 def on_stock_ops(op: str, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:

@@ -9,17 +9,18 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale import _tf_private
+from tf_lossscale._tf.contexts import was_traced_for_xla
+from tf_lossscale._tf.functions import copy_function_graph, function_definition
 from tf_lossscale.graph_rewrite import refusals
 from tf_lossscale.graph_rewrite.backward import BackwardPass, find_passes
 from tf_lossscale.graph_rewrite.errors import refusal
 from tf_lossscale.graph_rewrite.flow import Flow, Sources, Unscaled
 from tf_lossscale.graph_rewrite.guarding import guarded_variables, tied_by_weights
-from tf_lossscale.graph_rewrite.ir import Body, Library, Node, Value, reach
 from tf_lossscale.graph_rewrite.masks import bits_of, disjoint, union
 from tf_lossscale.graph_rewrite.naming import gradient_names, summarize
 from tf_lossscale.graph_rewrite.plan import Analysis, Frame, Guard
 from tf_lossscale.graph_rewrite.variables import Variable, describe
+from tf_lossscale.graph_rewrite.view.graph import Body, Library, Node, Value, reach
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +52,7 @@ def analyse(
         refusals.check_datasets(library, nodes)
     if not any(node.backward for node in library.nodes_within(nodes)):
         return None
-    xla = graph.building_function and _tf_private.was_traced_for_xla(graph)
+    xla = graph.building_function and was_traced_for_xla(graph)
     root = Frame(body, getattr(graph, "name", "the graph"), xla, describe(body, library))
     return analyser.run(root, nodes)
 
@@ -183,13 +184,13 @@ class _Analyser:
             if finished or name not in node.call.bodies or not any(n.backward for n in within):
                 children.append(None)
                 continue
-            body = Body(_tf_private.copy_function_graph(frame.body.graph, name))
+            body = Body(copy_function_graph(frame.body.graph, name))
             variables = {
                 parameter: frame.variables[roots[argument]]
                 for argument, parameter in zip(node.arguments, body.inputs, strict=True)
                 if roots.get(argument) in frame.variables
             }
-            attributes = _tf_private.function_definition(frame.body.graph, name).attr
+            attributes = function_definition(frame.body.graph, name).attr
             compiled = "_XlaMustCompile" in attributes and attributes["_XlaMustCompile"].b
             child = Frame(body, name, frame.xla or compiled, variables)
             flow = self._read(child)

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_lossscale import _tf_private
-from tf_lossscale.graph_rewrite import op_kinds
-from tf_lossscale.graph_rewrite.ir import GRAD_YS, Body, Library, Node, Value, reach
+from tf_lossscale._tf.control_flow import in_v1_control_flow
 from tf_lossscale.graph_rewrite.linearity import Degree, Linearity
 from tf_lossscale.graph_rewrite.masks import disjoint
 from tf_lossscale.graph_rewrite.probes import first_forward_values
+from tf_lossscale.graph_rewrite.view import op_kinds
+from tf_lossscale.graph_rewrite.view.graph import GRAD_YS, Body, Library, Node, Value, reach
 
 _ONES = re.compile(r"(.*/)?ones(_like)?(_\d+)?")
 _HALVES = (tf.float16, tf.bfloat16)
@@ -267,7 +267,7 @@ def _check(found: BackwardPass, group: int, solution: _Solution, stray: list[Nod
             )
             return
     for value in [*found.exits, *(seed.value for seed in found.seeds)]:
-        if _tf_private.in_v1_control_flow(value.node.op) and value.node.type != "Exit":
+        if in_v1_control_flow(value.node.op) and value.node.type != "Exit":
             found.flaw = (
                 value.node.name,
                 "the backward pass starts or ends inside a TensorFlow 1 loop or cond. Build the "

@@ -7,10 +7,18 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale import _tf_private
+from tf_lossscale._tf.contexts import adding_ops
+from tf_lossscale._tf.functions import add_empty_function, add_function, copy_function_graph
+from tf_lossscale._tf.ops import (
+    copy_op,
+    extend_loop,
+    replace_control,
+    replace_tensor,
+    set_attributes,
+)
 from tf_lossscale.graph_rewrite.backward import BackwardPass
-from tf_lossscale.graph_rewrite.ir import Call, Node
 from tf_lossscale.graph_rewrite.verdicts import Measured
+from tf_lossscale.graph_rewrite.view.graph import Call, Node
 
 AttrValue = tf.compat.v1.AttrValue
 Exports = Mapping[BackwardPass, Measured]
@@ -25,7 +33,7 @@ def redirect(node: Node, edited: Sequence[tuple[Any, Exports] | None], xla: bool
     op, call = node.op, node.call
     graphs, exports = zip(
         *(
-            entry or (_tf_private.copy_function_graph(op.graph, name), {})
+            entry or (copy_function_graph(op.graph, name), {})
             for entry, name in zip(edited, call.functions, strict=True)
         ),
         strict=True,
@@ -34,7 +42,7 @@ def redirect(node: Node, edited: Sequence[tuple[Any, Exports] | None], xla: bool
     is_loop = call.kind == "loop"
     captured = list({id(t): t for graph in graphs for t in graph.external_captures}.values())
     for position, (graph, exported) in enumerate(zip(graphs, exports, strict=True)):
-        with _tf_private.adding_ops(graph, xla=xla):
+        with adding_ops(graph, xla=xla):
             added = [graph.capture(tensor) for tensor in captured]
             results = [exported.get(found) or Measured.nothing(found) for found in passes]
             if is_loop:
@@ -50,7 +58,7 @@ def redirect(node: Node, edited: Sequence[tuple[Any, Exports] | None], xla: bool
     if is_loop:
         inputs += tf.nest.flatten([Measured.nothing(found) for found in passes])
     names = [
-        _tf_private.add_function(op.graph, graph, name)
+        add_function(op.graph, graph, name)
         for graph, name in zip(graphs, call.functions, strict=True)
     ]
     if is_loop:
@@ -92,8 +100,8 @@ def _extend_loop(node: Node, names: Sequence[str], inputs: list[tf.Tensor]) -> l
     assert node.call is not None
     op = node.op
     attributes = _attributes(node.call, names, [*op.inputs, *inputs], [*op.outputs, *inputs])
-    _tf_private.set_attributes(op, attributes)
-    return _tf_private.extend_loop(op, inputs)
+    set_attributes(op, attributes)
+    return extend_loop(op, inputs)
 
 
 def _replace(
@@ -108,11 +116,11 @@ def _replace(
     # The new functions may update the scale.
     is_call = node.call.kind == "call"
     kind = "StatefulPartitionedCall" if is_call else old.type.removeprefix("Stateless")
-    new = _tf_private.copy_op(old, kind, inputs, attributes, like)
+    new = copy_op(old, kind, inputs, attributes, like)
     for value, tensor in zip(node.outputs, new.outputs, strict=False):
-        _tf_private.replace_tensor(value.tensor, tensor)
+        replace_tensor(value.tensor, tensor)
         value.tensor = tensor
-    _tf_private.replace_control(old, new)
+    replace_control(old, new)
     node.op = new
     _disarm(old, node.call)
     return list(new.outputs[len(node.outputs) :])
@@ -121,8 +129,6 @@ def _replace(
 def _disarm(op: tf.Operation, call: Call) -> None:
     """Makes a replaced call do nothing, since it cannot be removed."""
     arguments = list(op.inputs)[call.first_argument :]
-    nothing = _tf_private.add_empty_function(op.graph, [tensor.dtype for tensor in arguments])
+    nothing = add_empty_function(op.graph, [tensor.dtype for tensor in arguments])
     op.graph.prevent_fetching(op)
-    _tf_private.set_attributes(
-        op, _attributes(call, [nothing] * len(call.functions), arguments, [])
-    )
+    set_attributes(op, _attributes(call, [nothing] * len(call.functions), arguments, []))

@@ -10,7 +10,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale import _tf_private, replicas, seeds
+from tf_lossscale._tf.contexts import adding_ops
+from tf_lossscale._tf.control_flow import in_v1_control_flow
+from tf_lossscale._tf.ops import add_control_inputs, replace_tensor, set_input
+from tf_lossscale._tf.strategies import cross_replica_context, default_strategy
 from tf_lossscale.gradients import cast_folding
 from tf_lossscale.gradients.measure import check_gradients, unscale_gradients
 from tf_lossscale.gradients.stats import GradientStats
@@ -18,13 +21,14 @@ from tf_lossscale.graph_rewrite import calls, verdicts
 from tf_lossscale.graph_rewrite.backward import BackwardPass
 from tf_lossscale.graph_rewrite.fetchable import keep_true_size
 from tf_lossscale.graph_rewrite.guards import Guards
-from tf_lossscale.graph_rewrite.ir import Node, Value
 from tf_lossscale.graph_rewrite.plan import Analysis, Frame
 from tf_lossscale.graph_rewrite.refusals import REWRITE_SCOPE
 from tf_lossscale.graph_rewrite.variables import keys_of
 from tf_lossscale.graph_rewrite.verdicts import Measured
+from tf_lossscale.graph_rewrite.view.graph import Node, Value
 from tf_lossscale.scaler import LossScaler
-from tf_lossscale.skipping import zero_unless
+from tf_lossscale.step import replicas, seeds
+from tf_lossscale.step.skipping import zero_unless
 
 Passes = tuple[BackwardPass, ...]
 
@@ -50,10 +54,10 @@ def _bypass_numeric_checks(found: BackwardPass, scaled: dict[Value, tf.Tensor]) 
     for node in sorted(checks, key=lambda node: node.position):
         (value,) = node.outputs
         op = scaled.get(value, value.tensor).op
-        if not _tf_private.in_v1_control_flow(op):
+        if not in_v1_control_flow(op):
             scaled[value] = op.inputs[0]
-            _tf_private.replace_tensor(op.outputs[0], op.inputs[0])
-            _tf_private.set_input(op, 0, tf.zeros_like(op.inputs[0]))
+            replace_tensor(op.outputs[0], op.inputs[0])
+            set_input(op, 0, tf.zeros_like(op.inputs[0]))
 
 
 class _Editor:
@@ -78,10 +82,10 @@ class _Editor:
         """Edits the frame and all below it. Returns the findings for a step that ends above."""
         frame = self._frame
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_tf_private.adding_ops(self._graph, xla=frame.xla))
+            stack.enter_context(adding_ops(self._graph, xla=frame.xla))
             stack.enter_context(tf.name_scope(REWRITE_SCOPE))
             if self._analysis.strategy is not None:
-                stack.enter_context(_tf_private.cross_replica_context(self._analysis.strategy))
+                stack.enter_context(cross_replica_context(self._analysis.strategy))
             users = self._scaler_users()
             if frame.owned:
                 scale = self._read_scale(users)
@@ -129,7 +133,7 @@ class _Editor:
                 users.update(node for node, _ in handle.consumers)
         ordered = sorted(users, key=lambda node: node.position)
         for earlier, later in itertools.pairwise(ordered):
-            _tf_private.add_control_inputs(later.op, [earlier.op])
+            add_control_inputs(later.op, [earlier.op])
         return ordered
 
     def _read_scale(self, users: list[Node]) -> tf.Tensor | None:
@@ -138,7 +142,7 @@ class _Editor:
             scale = self._scaler.scale_for(())
         for node in users if scale is not None else ():
             if node.position >= start:
-                _tf_private.add_control_inputs(node.op, [scale.op])
+                add_control_inputs(node.op, [scale.op])
         return scale
 
     def _edit_call(self, node: Node, scale: tf.Tensor | None) -> None:
@@ -161,7 +165,7 @@ class _Editor:
                     scaled[seed.value] = seed.value.tensor * tf.cast(scale, seed.value.dtype)
                 for node, slot in seed.readers:
                     if node in found.nodes or node.type == "Shape":
-                        _tf_private.set_input(node.op, slot, scaled[seed.value])
+                        set_input(node.op, slot, scaled[seed.value])
             if not self._graph.building_function:
                 scaled = keep_true_size(found, scaled, scale)
             _bypass_numeric_checks(found, scaled)
@@ -201,7 +205,7 @@ class _Editor:
             # Summaries are no part of a Session's step, and a histogram of NaN is an error.
             bystanders = [use for use in value.consumers if use[0] not in self._frame.body.live]
             for node, slot in [*readers, *bystanders]:
-                _tf_private.set_input(node.op, slot, checked[value])
+                set_input(node.op, slot, checked[value])
         for at, value in enumerate(self._frame.body.outputs):
             if value in checked:
                 self._graph.outputs[at] = checked[value]
@@ -221,9 +225,7 @@ class _Editor:
         add = self._scaler.sum_across_workers
         if add is None and not self._spans_workers:
             return findings.stats
-        strategy = (
-            self._analysis.strategy if self._spans_workers else _tf_private.default_strategy()
-        )
+        strategy = self._analysis.strategy if self._spans_workers else default_strategy()
         # Every worker has to issue its exchanges in the same order.
         with tf.control_dependencies(self._last_exchange):
             stats = replicas.agree(strategy, [findings], add)

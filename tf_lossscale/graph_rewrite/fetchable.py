@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from tf_lossscale import _tf_private
+from tf_lossscale._tf.control_flow import in_v1_control_flow
+from tf_lossscale._tf.ops import copy_op, replace_control, set_attributes, set_input
 from tf_lossscale.graph_rewrite.backward import BackwardPass
-from tf_lossscale.graph_rewrite.ir import Node, Value
+from tf_lossscale.graph_rewrite.view.graph import Node, Value
 
 
 def keep_true_size(
@@ -27,14 +28,10 @@ def keep_true_size(
             _feed_unscaled(node, found, scale)
             continue
         node.op.graph.prevent_fetching(node.op)
-        for value in (
-            rim if node.type == "Exit" or not _tf_private.in_v1_control_flow(node.op) else ()
-        ):
+        for value in rim if node.type == "Exit" or not in_v1_control_flow(node.op) else ():
             for reader, slot in value.consumers:
                 if reader not in found.nodes:
-                    _tf_private.set_input(
-                        reader.op, slot, _divide(value.tensor, scale, value.dtype)
-                    )
+                    set_input(reader.op, slot, _divide(value.tensor, scale, value.dtype))
     return scaled
 
 
@@ -46,17 +43,17 @@ def _is_at_rim(value: Value, found: BackwardPass) -> bool:
 def _can_have_twin(node: Node) -> bool:
     structural = node.type in ("Exit", "Merge", "Switch", "Enter") or node.call is not None
     takes_lists = any(value.dtype in (tf.variant, tf.resource) for value in node.inputs)
-    return not (structural or takes_lists or _tf_private.in_v1_control_flow(node.op))
+    return not (structural or takes_lists or in_v1_control_flow(node.op))
 
 
 def _twin(node: Node, found: BackwardPass) -> tf.Operation:
     op = node.op
-    twin = _tf_private.copy_op(op, op.type, op.inputs, dict(op.node_def.attr), op.outputs)
+    twin = copy_op(op, op.type, op.inputs, dict(op.node_def.attr), op.outputs)
     for value, tensor in zip(node.outputs, twin.outputs, strict=True):
         for reader, slot in value.consumers:
             if reader in found.nodes or reader.type == "Shape":
-                _tf_private.set_input(reader.op, slot, tensor)
-    _tf_private.replace_control(op, twin)
+                set_input(reader.op, slot, tensor)
+    replace_control(op, twin)
     return twin
 
 
@@ -69,8 +66,8 @@ def _feed_unscaled(node: Node, found: BackwardPass, scale: tf.Tensor) -> None:
             unscaled = _divide(node.op.inputs[slot], scale, dtype)
             if node.type == "Cast":
                 source = tf.compat.v1.AttrValue(type=dtype.as_datatype_enum)
-                _tf_private.set_attributes(node.op, {"SrcT": source})
-            _tf_private.set_input(node.op, slot, unscaled)
+                set_attributes(node.op, {"SrcT": source})
+            set_input(node.op, slot, unscaled)
 
 
 def _divide(tensor: tf.Tensor, scale: tf.Tensor, dtype: tf.DType) -> tf.Tensor:

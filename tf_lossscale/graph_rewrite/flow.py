@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from tf_lossscale.graph_rewrite import op_kinds
 from tf_lossscale.graph_rewrite.backward import BackwardPass
-from tf_lossscale.graph_rewrite.ir import Body, Library, Node, Value
 from tf_lossscale.graph_rewrite.masks import bits_of, union
+from tf_lossscale.graph_rewrite.view import op_kinds
+from tf_lossscale.graph_rewrite.view.graph import Body, Library, Node, Value
 
 
 class Sources:

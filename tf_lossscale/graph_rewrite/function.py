@@ -9,7 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale import _tf_private
+from tf_lossscale._tf.contexts import adding_ops, in_xla_context
+from tf_lossscale._tf.tracing import clone_function, never_eager
 from tf_lossscale.config import as_rule
 from tf_lossscale.graph_rewrite import registration, rewriter
 from tf_lossscale.graph_rewrite.edit import edit
@@ -54,7 +55,7 @@ class _Trace:
         if analysis is not None and analysis.plan.backward_passes:
             loss = None
             if request.loss is not None and is_root:
-                with _tf_private.adding_ops(graph, xla=analysis.root.xla):
+                with adding_ops(graph, xla=analysis.root.xla):
                     loss = rewriter.loss_tensors(request.loss(graph.structured_outputs), graph)
             edit(analysis, scaler, loss)
             self._plans.append(analysis.plan)
@@ -127,14 +128,7 @@ class Rewritten(tf.Module):
 
     @_plain
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        function = self._function()
-        if not tf.config.functions_run_eagerly():
-            return function(*args, **kwargs)
-        tf.config.run_functions_eagerly(False)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            tf.config.run_functions_eagerly(True)
+        return self._function()(*args, **kwargs)
 
     def get_concrete_function(self, *args: Any, **kwargs: Any) -> Any:
         """The rewritten graph for these arguments, as with a `tf.function`."""
@@ -144,10 +138,10 @@ class Rewritten(tf.Module):
         if rewriter.in_one_of_many_replicas():
             raise refusal(None, rewriter.IN_ONE_REPLICA)
         # TensorFlow would reuse a plain trace inside a compiled caller, but the edits differ.
-        compiled = _tf_private.in_xla_context()
+        compiled = in_xla_context()
         functions = self._request.functions
         if compiled not in functions:
-            functions[compiled] = self._new_function(self.scaler)
+            functions[compiled] = never_eager(self._new_function(self.scaler))
         return functions[compiled]
 
     def _new_function(self, scaler: LossScaler) -> Any:
@@ -167,7 +161,7 @@ class Rewritten(tf.Module):
         step.__signature__ = self.__signature__  # type: ignore[attr-defined]
         if python_function is request.fn:
             return tf.function(step)
-        return _tf_private.clone_function(request.fn, step)
+        return clone_function(request.fn, step)
 
 
 def rewrite(

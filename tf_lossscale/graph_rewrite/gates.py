@@ -6,8 +6,9 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
-from tf_lossscale import _tf_private
+from tf_lossscale._tf.ops import add_control_inputs, replace_control, replace_tensor, waiters
 from tf_lossscale.gradients import retarget
+from tf_lossscale.step.kept import Kept
 
 _NAME = "tfls_gate"
 
@@ -28,7 +29,7 @@ class Gate:
     def join(self, ops: Iterable[tf.Operation]) -> tf.Operation:
         """An op that runs once these have run or been passed over."""
         merge = tf.raw_ops.Merge(inputs=self._pivots).output.op
-        _tf_private.add_control_inputs(merge, ops)
+        add_control_inputs(merge, ops)
         return merge
 
 
@@ -38,13 +39,13 @@ def _open(switch: tf.Operation) -> list[tf.Operation]:
     pivots = [side.consumers()[0] for side in switch.outputs]
     merges = pivots[0].outputs[0].consumers()
     for pivot, runs in zip(pivots, (~ok, ok), strict=True):
-        for op in _tf_private.waiters(pivot):
+        for op in waiters(pivot):
             if not op.outputs:
                 _keep_only_if(runs, op)
     for side in switch.outputs:
-        _tf_private.replace_tensor(side, ok)
+        replace_tensor(side, ok)
     for merge in merges:
-        _tf_private.replace_control(merge, tf.group(merge.control_inputs))
+        replace_control(merge, tf.group(merge.control_inputs))
     return [switch, *merges]
 
 
@@ -52,15 +53,10 @@ def _keep_only_if(runs: tf.Tensor, write: tf.Operation) -> None:
     dtype = write.get_attr("dtype" if "dtype" in write.node_def.attr else "T")
     handles = [tensor for tensor in write.inputs if tensor.dtype == tf.resource]
     done = tf.no_op()
-    _tf_private.replace_control(write, done)
-    with tf.control_dependencies(write.control_inputs):
-        values = [tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype) for handle in handles]
-    _tf_private.add_control_inputs(write, [value.op for value in values])
-    for handle, before in zip(handles, values, strict=True):
-        with tf.control_dependencies([write]):
-            after = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
-        undo = tf.raw_ops.AssignVariableOp(resource=handle, value=tf.where(runs, after, before))
-        _tf_private.add_control_inputs(done, [undo])
+    replace_control(write, done)
+    kept = [Kept.read(handle, dtype, write.control_inputs) for handle in handles]
+    add_control_inputs(write, [one.value.op for one in kept])
+    add_control_inputs(done, [one.put_back(~runs, after=[write]) for one in kept])
 
 
 _FOR_XLA = retarget.Swap(lambda node: node.op == "Switch" and _NAME in node.name, _open)

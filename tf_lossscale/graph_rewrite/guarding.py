@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable, Mapping
 
 from tf_lossscale.graph_rewrite.flow import Flow
-from tf_lossscale.graph_rewrite.ir import Value
 from tf_lossscale.graph_rewrite.masks import bits_of, disjoint, union
 from tf_lossscale.graph_rewrite.variables import Variable
+from tf_lossscale.graph_rewrite.view.graph import Value
 
 _ITERATIONS = re.compile(r"(.*/)?iter(ations?)?")
 

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 
 import tensorflow as tf
 
-from tf_lossscale import _tf_private
+from tf_lossscale._tf.ops import add_control_inputs, set_control_inputs, set_input
 from tf_lossscale.graph_rewrite.backward import BackwardPass
 from tf_lossscale.graph_rewrite.gates import Gate
-from tf_lossscale.graph_rewrite.ir import Node
 from tf_lossscale.graph_rewrite.plan import Frame, Guard
 from tf_lossscale.graph_rewrite.variables import Variable
+from tf_lossscale.graph_rewrite.view.graph import Node
+from tf_lossscale.step.kept import Kept
 
 # Adding -0 or subtracting +0 changes no bit of any value, the zeros included.
 _NEUTRAL_UPDATES = {"ResourceScatterAdd": -0.0, "ResourceScatterSub": 0.0}
@@ -80,12 +81,12 @@ class Guards:
                 return False
             neutral = tf.constant(_NEUTRAL_UPDATES[node.type], node.inputs[2].dtype)
             update = tf.where(self._verdict(passes), node.op.inputs[2], neutral)
-            _tf_private.set_input(node.op, 2, update)
+            set_input(node.op, 2, update)
             return True
         if not all(value.handle for value in node.outputs):
             return False
         self.held_back[node.op] = self._gate(passes)
-        _tf_private.add_control_inputs(node.op, [self.held_back[node.op].on_apply])
+        add_control_inputs(node.op, [self.held_back[node.op].on_apply])
         return True
 
     def _reconnect(self, gated: list[Node]) -> None:
@@ -98,7 +99,7 @@ class Guards:
             if others:
                 kept = set(others)
                 same = [c for c in op.control_inputs if c not in kept]
-                _tf_private.set_control_inputs(op, same + self.waitable(others))
+                set_control_inputs(op, same + self.waitable(others))
         for node in gated:
             # A ref variable's write returns the variable, which a skipped step has too.
             for value in node.outputs:
@@ -109,7 +110,7 @@ class Guards:
                     ):
                         variable = tf.raw_ops.RefIdentity(input=node.op.inputs[0])
                     for reader, slot in value.consumers:
-                        _tf_private.set_input(reader.op, slot, variable)
+                        set_input(reader.op, slot, variable)
 
     def _undo(self, node: Node, guards: list[tuple[Variable, Guard]]) -> None:
         """Lets an op run, and on a skipped step puts back what it wrote, right after it."""
@@ -120,13 +121,13 @@ class Guards:
             gate = None if self._frame.xla else self._gate(guard.passes)
             # Held on a clean step, this value would force the write to copy the variable.
             with tf.control_dependencies([gate.on_skip] if gate else []):
-                value = _read(variable, guard, before)
-            self._snapshots.append(value.op)
-            _tf_private.add_control_inputs(node.op, [gate.join([value.op]) if gate else value.op])
-            done = self._latest_restore[variable] = self._restore(variable, guard, value, ended)
+                kept = Kept.read(guard.handle.tensor, variable.spec.dtype, before)
+            self._snapshots.append(kept.value.op)
+            add_control_inputs(node.op, [gate.join([kept.value.op]) if gate else kept.value.op])
+            done = self._latest_restore[variable] = self._restore(guard, kept, ended)
             # In a Session, what has to follow a call does so by way of its outputs.
             for waiter in node.successors() if self._step_ops else node.waiters:
-                _tf_private.add_control_inputs(waiter.op, [done])
+                add_control_inputs(waiter.op, [done])
 
     def _end_of(self, node: Node) -> list[tf.Operation]:
         """What to wait for, to be sure that an op has written all that it will.
@@ -139,47 +140,25 @@ class Guards:
 
     def _undo_at_end(self, variable: Variable, guard: Guard) -> None:
         """Copies a variable before the step, and on a skipped step puts it back after it."""
-        value = _read(variable, guard, [])
+        kept = Kept.read(guard.handle.tensor, variable.spec.dtype)
         for node in guard.writes:
-            _tf_private.add_control_inputs(node.op, [value.op])
+            add_control_inputs(node.op, [kept.value.op])
         users = [node.op for node, _ in guard.handle.consumers]
         if self._step_ops:
             # A Session's graph has other users, which waiting for them would run.
             users = [other for op in self._step_ops for other in _needed_by(op)]
         ends = [op for node in guard.writes for op in self._end_of(node)]
-        self._restore(variable, guard, value, self.waitable(dict.fromkeys([*ends, *users])))
+        self._restore(guard, kept, self.waitable(dict.fromkeys([*ends, *users])))
 
-    def _restore(
-        self, variable: Variable, guard: Guard, value: tf.Tensor, after: list[tf.Operation]
-    ) -> tf.Operation:
+    def _restore(self, guard: Guard, kept: Kept, after: list[tf.Operation]) -> tf.Operation:
         if self._frame.xla:
-            value = tf.where(self._verdict(guard.passes), _read(variable, guard, after), value)
-            done = _assign(guard, value)
+            done = kept.put_back(~self._verdict(guard.passes), after=after)
         else:
             gate = self._gate(guard.passes)
-            assignment = _assign(guard, value)
-            _tf_private.add_control_inputs(assignment, [gate.on_skip, *after])
-            done = gate.join([assignment])
+            done = gate.join([kept.put_back(after=[gate.on_skip, *after])])
         self.finals.append(done)
         return done
 
 
 def _needed_by(op: tf.Operation) -> list[tf.Operation]:
     return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
-
-
-def _read(variable: Variable, guard: Guard, after: list[tf.Operation]) -> tf.Tensor:
-    handle = guard.handle.tensor
-    if handle.dtype == tf.resource:
-        value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=variable.spec.dtype)
-    else:
-        value = tf.raw_ops.DeepCopy(x=handle)
-    _tf_private.add_control_inputs(value.op, after)
-    return value
-
-
-def _assign(guard: Guard, value: tf.Tensor) -> tf.Operation:
-    handle = guard.handle.tensor
-    if handle.dtype == tf.resource:
-        return tf.raw_ops.AssignVariableOp(resource=handle, value=value)
-    return tf.raw_ops.Assign(ref=handle, value=value).op

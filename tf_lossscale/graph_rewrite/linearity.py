@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_lossscale import _tf_private
-from tf_lossscale.graph_rewrite import op_kinds
-from tf_lossscale.graph_rewrite.ir import Body, Library, Node, Value
+from tf_lossscale._tf.ops import is_stateful
+from tf_lossscale.graph_rewrite.view import op_kinds
+from tf_lossscale.graph_rewrite.view.graph import Body, Library, Node, Value
 
 
 class Degree(NamedTuple):
@@ -160,14 +160,14 @@ class Linearity:
             if not (fixed.depends & result.scaled):
                 return result._replace(depends=result.depends | fixed.depends)
         result = _other(inputs, backward=node.backward)
-        self._leaked |= bool(result.depends) and _tf_private.is_stateful(node.op)
+        self._leaked |= bool(result.depends) and is_stateful(node.op)
         return result
 
     def _call(self, node: Node, inputs: list[Degree]) -> list[Degree]:
         assert node.call is not None
         opaque = [_other(inputs, backward=node.backward)] * len(node.outputs)
         if not node.backward and not any(degree.scaled for degree in inputs):
-            self._leaked |= bool(_other(inputs).depends) and _tf_private.is_stateful(node.op)
+            self._leaked |= bool(_other(inputs).depends) and is_stateful(node.op)
             return opaque
         leaked_before, self._leaked = self._leaked, False
         arguments = inputs[node.call.first_argument :]

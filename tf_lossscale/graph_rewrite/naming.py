@@ -6,10 +6,10 @@ import collections
 from collections.abc import Iterable
 
 from tf_lossscale.graph_rewrite.flow import Flow, Sources
-from tf_lossscale.graph_rewrite.ir import Node, Value
 from tf_lossscale.graph_rewrite.masks import bits_of
 from tf_lossscale.graph_rewrite.plan import Frame, Plan, PlannedPass
-from tf_lossscale.skipping import unique_names
+from tf_lossscale.graph_rewrite.view.graph import Node, Value
+from tf_lossscale.step.skipping import unique_names
 
 
 def gradient_names(root: Frame, flow: Flow, sources: Sources) -> dict[Value, str]:

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tf_lossscale.graph_rewrite.backward import BackwardPass
-from tf_lossscale.graph_rewrite.ir import Body, Node, Value
 from tf_lossscale.graph_rewrite.variables import Variable
+from tf_lossscale.graph_rewrite.view.graph import Body, Node, Value
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
-from tf_lossscale.graph_rewrite import op_kinds
-from tf_lossscale.graph_rewrite.ir import Body, Node, Value
-
-if TYPE_CHECKING:
-    from tf_lossscale.graph_rewrite.backward import BackwardPass
+from tf_lossscale.graph_rewrite.view import op_kinds
+from tf_lossscale.graph_rewrite.view.graph import Body, Node, Value
 
 _DATA, _WEIGHTS = 1, 2
 # A call's backward function reads every activation; the last ones are the nearest to the loss.
@@ -36,7 +33,7 @@ def _origins(body: Body) -> dict[Node, int]:
     return origins
 
 
-def first_forward_values(body: Body, passes: Sequence[BackwardPass]) -> list[list[Value]]:
+def first_forward_values(body: Body, passes: Sequence[Any]) -> list[list[Value]]:
     """For each pass, the forward values that its ops read, up to the model's first output.
 
     Each path from the seed is followed until it has read a value that mixes data and weights.

@@ -8,13 +8,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale import _tf_private, replicas
-from tf_lossscale.graph_rewrite import op_kinds
+from tf_lossscale._tf.control_flow import in_v1_loop
 from tf_lossscale.graph_rewrite.errors import refusal
 from tf_lossscale.graph_rewrite.flow import Flow
-from tf_lossscale.graph_rewrite.ir import Library, Node
 from tf_lossscale.graph_rewrite.plan import Frame
+from tf_lossscale.graph_rewrite.view import op_kinds
+from tf_lossscale.graph_rewrite.view.graph import Library, Node
 from tf_lossscale.scaler import SCALING_SCOPE
+from tf_lossscale.step import replicas
 
 #: The name scope of every op that the pass adds.
 REWRITE_SCOPE = "tfls_rewritten"
@@ -81,7 +82,7 @@ def check_guards(frame: Frame) -> None:
     for guard in frame.guards.values():
         for node in guard.writes:
             replicas.refuse_unsafe(tf.distribute.get_strategy(), guard.handle.node.op.device)
-            if _tf_private.in_v1_loop(node.op):
+            if in_v1_loop(node.op):
                 raise refusal(
                     node.name,
                     "the update is inside a TensorFlow 1 loop. Build the graph with "

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale import _tf_private
+from tf_lossscale._tf.graphs import graph_transforms
 from tf_lossscale.graph_rewrite import rewriter
 from tf_lossscale.graph_rewrite.edit import edit
 from tf_lossscale.graph_rewrite.errors import refusal
@@ -30,9 +30,9 @@ _EAGER = (
 
 
 def _install() -> None:
-    if _transform not in _tf_private.graph_transforms():
+    if _transform not in graph_transforms():
         # First, so that other passes see the ops that this one adds.
-        _tf_private.graph_transforms().insert(0, _transform)
+        graph_transforms().insert(0, _transform)
 
 
 def claim(graph: Any, rewrite: Callable[[Any], None]) -> None:

@@ -8,13 +8,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale import replicas
 from tf_lossscale.graph_rewrite.analysis import Options, analyse
 from tf_lossscale.graph_rewrite.errors import refusal
 from tf_lossscale.graph_rewrite.plan import Analysis
 from tf_lossscale.graph_rewrite.variables import keys_of
-from tf_lossscale.protection import protected_variables
 from tf_lossscale.scaler import LossScaler
+from tf_lossscale.step import replicas
+from tf_lossscale.step.protection import protected_variables
 
 IN_ONE_REPLICA = (
     "the step is traced inside one replica of a tf.distribute strategy, where it cannot agree "

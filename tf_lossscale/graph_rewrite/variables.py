@@ -8,10 +8,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale import _tf_private
-from tf_lossscale.graph_rewrite import op_kinds
-from tf_lossscale.graph_rewrite.ir import Body, Library, Value
-from tf_lossscale.skipping import variable_name
+from tf_lossscale._tf.handles import handle_contents, handle_of, stored_dtype
+from tf_lossscale._tf.strategies import distributed_container, strategy_of
+from tf_lossscale.graph_rewrite.view import op_kinds
+from tf_lossscale.graph_rewrite.view.graph import Body, Library, Value
+from tf_lossscale.step.skipping import variable_name
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,13 +45,9 @@ def _parts(variable: Any) -> list[Any]:
     return list(getattr(variable, "values", [variable]))
 
 
-def _handle(part: Any) -> tf.Tensor:
-    return part.op.outputs[0] if _tf_private.is_ref(part.dtype) else part.handle
-
-
 def keys_of(variables: Iterable[Any]) -> set[int]:
     """The `Variable.key` of every copy of these variables."""
-    return {id(_handle(part)) for variable in variables for part in _parts(variable)}
+    return {id(handle_of(part)) for variable in variables for part in _parts(variable)}
 
 
 def describe(body: Body, library: Library) -> dict[Value, Variable]:
@@ -62,7 +59,7 @@ def describe(body: Body, library: Library) -> dict[Value, Variable]:
     else:
         known = graph.get_collection("variables") + graph.get_collection("local_variables")
         outer = {}
-    by_handle = {id(_handle(part)): part for variable in known for part in _parts(variable)}
+    by_handle = {id(handle_of(part)): part for variable in known for part in _parts(variable)}
     global_steps = keys_of(
         v for v in graph.get_collection("global_step") if not tf.is_symbolic_tensor(v)
     )
@@ -71,9 +68,9 @@ def describe(body: Body, library: Library) -> dict[Value, Variable]:
         key = id(outer.get(id(value.tensor), value.tensor))
         if key in by_handle:
             part = by_handle[key]
-            whole = _tf_private.distributed_container(part)
-            spec = tf.TensorSpec(part.shape, _stored_dtype(part, value))
-            strategy = _tf_private.strategy_of(whole)
+            whole = distributed_container(part)
+            spec = tf.TensorSpec(part.shape, stored_dtype(part))
+            strategy = strategy_of(whole)
             name = variable_name(whole)
             counts = key in global_steps or name.rpartition("/")[2] == "global_step"
             found[value] = Variable(name, spec, key, id(whole), whole.trainable, strategy, counts)
@@ -81,13 +78,7 @@ def describe(body: Body, library: Library) -> dict[Value, Variable]:
             spec = tf.TensorSpec(value.tensor.shape, value.dtype.base_dtype)
             found[value] = Variable(value.node.name, spec, key, key)
         elif value.dtype == tf.resource and value.node.type in ("Placeholder", "VarHandleOp"):
-            spec = _tf_private.handle_contents(value.tensor)
+            spec = handle_contents(value.tensor)
             if spec is not None and spec.dtype != tf.variant:
                 found[value] = Variable(value.node.name, spec, key, key)
     return found
-
-
-def _stored_dtype(variable: Any, value: Value) -> tf.DType:
-    # Keras 2's autocast variables report the type that they are read in.
-    contents = _tf_private.handle_contents(value.tensor) if value.dtype == tf.resource else None
-    return variable.dtype.base_dtype if contents is None else contents.dtype

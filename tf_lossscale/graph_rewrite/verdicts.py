@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_lossscale import replicas
 from tf_lossscale.gradients.stats import GradientStats, largest
 from tf_lossscale.graph_rewrite.backward import BackwardPass
+from tf_lossscale.step import replicas
 
 
 class Measured(NamedTuple):

@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from tf_lossscale.config import RuleLike, as_rule
 from tf_lossscale.replay.trace import FLOAT16_MAX, FLOAT16_OVERFLOW, Trace
-from tf_lossscale.rules import Rule
-from tf_lossscale.rules.arithmetic import LARGEST_SCALE, SMALLEST_SCALE
+from tf_lossscale.rules import Rule, transition
+from tf_lossscale.rules.arithmetic import LARGEST_SCALE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,28 +63,19 @@ _cached_loop = functools.lru_cache(maxsize=32)(_loop)
 
 
 def _scales(rule: Rule, amax: tf.Tensor, largest: tf.Tensor, held: tf.Tensor) -> tf.Tensor:
-    lowest, highest = np.clip(rule.bounds, SMALLEST_SCALE, LARGEST_SCALE).tolist()
-
-    def bounded(scale: tf.Tensor, instead_of_nan: Any) -> tf.Tensor:
-        scale = tf.cast(scale, tf.float32)
-        scale = tf.where(tf.math.is_nan(scale), instead_of_nan, scale)
-        return tf.clip_by_value(scale, lowest, highest)
-
-    def choose(condition: tf.Tensor, first: Any, second: Any, like: Any) -> Any:
-        fields = zip(first, second, like, strict=True)
-        return type(like)(
-            *(tf.where(condition, tf.cast(a, c.dtype), tf.cast(b, c.dtype)) for a, b, c in fields)
-        )
-
     def step(at: tf.Tensor, state: Any, scales: tf.TensorArray) -> tuple[Any, ...]:
         overflow = tf.cast(state.scale, tf.float64) * tf.gather(largest, at) >= FLOAT16_OVERFLOW
-        clean = rule.on_finite(state, tf.gather(amax, at))
-        new = choose(overflow, rule.on_overflow(state), clean, state)
-        new = new._replace(scale=bounded(new.scale, state.scale))
-        return at + 1, choose(tf.gather(held, at), state, new, state), scales.write(at, state.scale)
+        clean = transition.after_clean_step(rule, state, tf.gather(amax, at))
+        new = transition.choose(
+            overflow, transition.after_overflow(rule, state, state.scale), clean
+        )
+        new = transition.choose(tf.gather(held, at), state, new)
+        return at + 1, new, scales.write(at, state.scale)
 
     steps = amax.shape[0]
     first = tf.nest.map_structure(tf.convert_to_tensor, rule.initial_state())
-    first = first._replace(scale=bounded(first.scale, 1.0))
+    first = first._replace(
+        scale=transition.bounded(transition.usable_bounds(rule), first.scale, 1.0)
+    )
     scales = tf.TensorArray(tf.float32, steps, element_shape=[])
     return tf.while_loop(lambda at, *_: at < steps, step, (0, first, scales))[2].stack()

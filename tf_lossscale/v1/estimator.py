@@ -9,10 +9,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale import replicas
 from tf_lossscale.config import as_rule
-from tf_lossscale.protection import protected_variables
 from tf_lossscale.scaler import LossScaler, check_options
+from tf_lossscale.step import replicas
+from tf_lossscale.step.protection import protected_variables
 from tf_lossscale.v1.hook import DefaultHook
 from tf_lossscale.v1.rewrite_graph import rewrite_graph
 from tf_lossscale.v1.saving import allow_fresh_scaler

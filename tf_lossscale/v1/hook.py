@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale.adapters.watcher import Watcher, Watching
+from tf_lossscale.monitoring.summaries import summary_values
+from tf_lossscale.monitoring.watcher import Watcher, Watching
 from tf_lossscale.scaler import scalers_in
-from tf_lossscale.summaries import summary_values
 from tf_lossscale.v1.saving import allow_fresh_scaler_by_default
 
 _v1 = tf.compat.v1

@@ -7,13 +7,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale import optimizers
-from tf_lossscale._tf_private import AddsToCheckpoint
+from tf_lossscale._tf.checkpoints import AddsToCheckpoint
 from tf_lossscale.adapters.wrapping import Wrapping, refuse_cross_replica
 from tf_lossscale.config import as_rule
-from tf_lossscale.replicas import own_copy
 from tf_lossscale.scaler import LossScaler, check_options
-from tf_lossscale.skipping import in_session
+from tf_lossscale.step import optimizers
+from tf_lossscale.step.replicas import own_copy
+from tf_lossscale.step.skipping import in_session
 from tf_lossscale.v1.saving import allow_fresh_scaler_by_default
 from tf_lossscale.v1.session_wrapping import SessionWrapping
 

@@ -7,7 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale import _tf_private
+from tf_lossscale._tf.contexts import adding_ops
+from tf_lossscale._tf.handles import is_ref
+from tf_lossscale._tf.ops import add_control_inputs
 from tf_lossscale.graph_rewrite import rewriter
 from tf_lossscale.graph_rewrite.edit import current, edit
 from tf_lossscale.graph_rewrite.errors import refusal
@@ -80,12 +82,12 @@ def rewrite_graph(
     if op in ancestors(others):
         graph.prevent_fetching(op)
     else:
-        _tf_private.add_control_inputs(op, others)
-    with _tf_private.adding_ops(graph, xla=False):
+        add_control_inputs(op, others)
+    with adding_ops(graph, xla=False):
         done = tf.group(finals, name="scaled_train_op")
         if train_op is not op:
             # A ref variable's write has no output on a skipped step, but the variable has.
             result = current(train_op, calls_before)
             with tf.control_dependencies([done]):
-                done = tf.identity(op.inputs[0] if _tf_private.is_ref(train_op.dtype) else result)
+                done = tf.identity(op.inputs[0] if is_ref(train_op.dtype) else result)
     return RewrittenGraph(done, scaler, analysis.plan)

@@ -9,9 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale import _tf_private
-from tf_lossscale.replicas import copies_of
+from tf_lossscale._tf.graphs import watch_collection
 from tf_lossscale.scaler import scalers_in
+from tf_lossscale.step.replicas import copies_of
 from tf_lossscale.v1.graphs import ancestors
 
 _logger = logging.getLogger("tf_lossscale")
@@ -49,7 +49,7 @@ def allow_fresh_scaler_by_default(graph: tf.Graph) -> None:
         if isinstance(saver, tf.compat.v1.train.Saver):
             allow_fresh_scaler(saver)
 
-    _tf_private.watch_collection(graph, tf.compat.v1.GraphKeys.SAVERS, allow)
+    watch_collection(graph, tf.compat.v1.GraphKeys.SAVERS, allow)
 
 
 def _stored_names(reader: Any) -> dict[str, str]:

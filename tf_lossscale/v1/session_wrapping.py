@@ -8,14 +8,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale import _tf_private
+from tf_lossscale._tf.ops import add_control_inputs
 from tf_lossscale.adapters.handover import missing_call
 from tf_lossscale.gradients.measure import check_gradients
 from tf_lossscale.gradients.stats import GradientStats
-from tf_lossscale.protection import protected_variables, snapshot
-from tf_lossscale.replicas import local_replica, own_copy
 from tf_lossscale.scaler import LossScaler
-from tf_lossscale.skipping import replace_unless, values_of, vouch
+from tf_lossscale.step.kept import Kept
+from tf_lossscale.step.protection import protected_variables
+from tf_lossscale.step.replicas import local_replica, own_copy
+from tf_lossscale.step.skipping import replace_unless, values_of, vouch
 from tf_lossscale.v1.graphs import ancestors
 
 _INPUTS = ("Placeholder", "IteratorGetNext", "QueueDequeue", "MultiDeviceIteratorGetNext")
@@ -93,7 +94,7 @@ class SessionWrapping:
         earlier, writes = _snapshot_before_writes(protected, grads) if protected else ([], [])
 
         def skip() -> list[Any]:
-            return [on_skip(), *(variable.assign(value) for variable, value in earlier)]
+            return [on_skip(), *(kept.put_back() for kept in earlier)]
 
         if writes:
             # Under tf.distribute the branch is built elsewhere, and only the verdict leads there.
@@ -106,7 +107,7 @@ class SessionWrapping:
 
 def _snapshot_before_writes(
     protected: Sequence[Any], grads: Sequence[Any]
-) -> tuple[list[tuple[Any, tf.Tensor]], list[tf.Operation]]:
+) -> tuple[list[Kept], list[tf.Operation]]:
     """Each written variable with its value before the step, and the ops that write them.
 
     A write belongs to the step if the step or `UPDATE_OPS` waits for it, or if the step's inputs
@@ -135,10 +136,10 @@ def _snapshot_before_writes(
         users = [op for op in users if in_step(op, listed=False)]
         if users:
             with tf.control_dependencies(None):
-                value = snapshot(variable)
+                kept = Kept.of(variable)
             for user in users:
-                _tf_private.add_control_inputs(user, [value.op])
-            earlier.append((variable, value))
+                add_control_inputs(user, [kept.value.op])
+            earlier.append(kept)
             # An old-style branch is entered through a switch, and `updates` waits for its end.
             writes += [op for op in users if not op.type.endswith(("Switch", "Enter"))]
     return earlier, writes

@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale import _tf_private
-from tf_lossscale.skipping import in_session
+from tf_lossscale._tf.optimizers import create_slots
+from tf_lossscale.step.skipping import in_session
 
 
 def refuse_self_scaling(optimizer: Any) -> None:
@@ -33,7 +33,7 @@ def build(optimizer: Any, grads: Sequence[Any], variables: Sequence[Any]) -> Non
     """Creates the slots outside the branch, whose name a `Saver` would put in theirs."""
     if isinstance(optimizer, tf.compat.v1.train.Optimizer):
         pairs = zip(tf.nest.flatten(grads), variables, strict=True)
-        _tf_private.create_slots(optimizer, [v for grad, v in pairs if grad is not None])
+        create_slots(optimizer, [v for grad, v in pairs if grad is not None])
     elif getattr(optimizer, "built", True) is False:
         with tf.init_scope():
             optimizer.build(list(variables))

@@ -11,7 +11,7 @@ from frameworks import needs_estimator
 from replica_jobs import SCRIPT, Job, loss_of, new_weights
 
 import tf_lossscale as tfls
-from tf_lossscale import replicas
+from tf_lossscale.step import replicas
 
 v1 = tf.compat.v1
 

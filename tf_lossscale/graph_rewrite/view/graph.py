@@ -10,8 +10,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale import _tf_private
-from tf_lossscale.graph_rewrite import op_kinds
+from tf_lossscale._tf.functions import function_definition, traced_function_graph
+from tf_lossscale._tf.handles import is_ref
+from tf_lossscale._tf.ops import is_stateful
+from tf_lossscale.graph_rewrite.view import op_kinds
 
 _TAPE_SCOPE = re.compile(r"(^|/)gradient_tape/")
 GRAD_YS = re.compile(r"(.*/)grad_ys_\d+")
@@ -28,7 +30,7 @@ _CALLS = {
 @functools.cache
 def _traits(dtype: tf.DType) -> tuple[bool, bool]:
     carrier = dtype.is_floating or dtype.is_complex or dtype == tf.variant
-    return carrier, dtype == tf.resource or _tf_private.is_ref(dtype)
+    return carrier, dtype == tf.resource or is_ref(dtype)
 
 
 class Value:
@@ -171,7 +173,7 @@ class Body:
         """The nodes that run."""
         needed = self._targets or [
             *(value.node for value in self.outputs),
-            *(node for node in self.nodes if _tf_private.is_stateful(node.op)),
+            *(node for node in self.nodes if is_stateful(node.op)),
         ]
         return reach(needed, Node.predecessors)
 
@@ -197,8 +199,8 @@ class Library:
         """A function that `caller` calls, for reading only."""
         if name not in self._bodies:
             graph = caller.op.graph
-            outputs = len(_tf_private.function_definition(graph, name).signature.output_arg)
-            self._bodies[name] = Body(_tf_private.traced_function_graph(graph, name), (), outputs)
+            outputs = len(function_definition(graph, name).signature.output_arg)
+            self._bodies[name] = Body(traced_function_graph(graph, name), (), outputs)
         return self._bodies[name]
 
     def nodes_within(self, nodes: Iterable[Node]) -> Iterator[Node]:

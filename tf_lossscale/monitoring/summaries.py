@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from tf_lossscale.report import fetch
 from tf_lossscale.scaler import LossScaler
-from tf_lossscale.skipping import EARLIER_GRADIENT
-from tf_lossscale.state import names_of
+from tf_lossscale.step.records import names_of
+from tf_lossscale.step.skipping import EARLIER_GRADIENT
 
 
 def summary_values(

@@ -7,9 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale import _tf_private
-from tf_lossscale.replicas import own_copy
-from tf_lossscale.skipping import in_session
+from tf_lossscale.step.kept import Kept
+from tf_lossscale.step.replicas import own_copy
+from tf_lossscale.step.skipping import in_session
 
 
 def protected_variables(protect: Any) -> list[Any]:
@@ -24,14 +24,6 @@ def protected_variables(protect: Any) -> list[Any]:
     return list(variables)
 
 
-def snapshot(variable: Any) -> tf.Tensor:
-    """The value of a variable, or of a ref tensor, which later writes leave alone."""
-    value = tf.convert_to_tensor(variable)
-    return (
-        tf.raw_ops.DeepCopy(x=value) if _tf_private.is_ref(variable.dtype) else tf.identity(value)
-    )
-
-
 class Protection:
     """A context for a forward pass, which notes some variables' values on the way in.
 
@@ -42,7 +34,7 @@ class Protection:
     @tf.autograph.experimental.do_not_convert
     def __init__(self, protect: Any) -> None:
         self._variables = [own_copy(variable) for variable in protected_variables(protect)]
-        self._values = [snapshot(variable) for variable in self._variables]
+        self._kept = [Kept.of(variable) for variable in self._variables]
         self._exit = contextlib.ExitStack()
         self._ops_before = 0
         self.writes: list[tf.Operation] = []
@@ -50,7 +42,7 @@ class Protection:
     def __enter__(self) -> None:
         if in_session() and self._variables:
             self._ops_before = len(tf.compat.v1.get_default_graph().get_operations())
-            self._exit.enter_context(tf.control_dependencies(self._values))
+            self._exit.enter_context(tf.control_dependencies([kept.value for kept in self._kept]))
 
     def __exit__(self, *_: Any) -> None:
         self._exit.close()
@@ -61,4 +53,4 @@ class Protection:
 
     def restore(self) -> list[Any]:
         """Puts the values back."""
-        return [v.assign(value) for v, value in zip(self._variables, self._values, strict=True)]
+        return [kept.put_back() for kept in self._kept]

@@ -7,9 +7,9 @@ import logging
 import os
 from typing import Any
 
+from tf_lossscale.monitoring.trace import TraceWriter
 from tf_lossscale.report import Report, StalledError
 from tf_lossscale.scaler import LossScaler
-from tf_lossscale.trace import TraceWriter
 
 _logger = logging.getLogger("tf_lossscale")
 

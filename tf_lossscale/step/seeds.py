@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale import _tf_private
+from tf_lossscale._tf.tapes import tape_is_recording
 from tf_lossscale.gradients.stats import GradientStats
 
 SMALLEST_FLOAT16_SCALE = 2.0**-14
@@ -70,7 +70,7 @@ class _InnerOverflow(threading.local):
         earlier = self._by_graph.pop(graph, None)
         if earlier is not None:
             stats = stats._replace(loss_finite=stats.loss_finite | (earlier & ~stats.finite))
-        if _tf_private.tape_is_recording():
+        if tape_is_recording():
             overflow = ~stats.finite & stats.loss_finite
             self._by_graph[graph] = overflow if earlier is None else overflow | earlier
         return stats

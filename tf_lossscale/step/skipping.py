@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
 import math
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale import _tf_private
+from tf_lossscale._tf.contexts import in_xla_context
+from tf_lossscale._tf.control_flow import v1_cond
+from tf_lossscale._tf.handles import is_ref
 from tf_lossscale.gradients.measure import check_gradients
 from tf_lossscale.gradients.stats import GradientStats
-from tf_lossscale.replicas import Findings, Replicas, load_of
+from tf_lossscale.step.replicas import Findings, Replicas, load_of
 
 EARLIER_GRADIENT = "(an earlier gradient)"
 _VOUCHER = "_tfls_measured_by"
@@ -135,7 +136,7 @@ def replace_unless(
 ) -> list[Any]:
     """The gradients, or else what `replace` makes of each one's numbers."""
     tensors = [values_of(grad) for grad in grads if grad is not None]
-    if _tf_private.in_xla_context():
+    if in_xla_context():
         chosen = [tf.where(keep, tensor, replace(tensor)) for tensor in tensors]
     else:
         # A branch hands the buffers on, where a select would copy them on every clean step.
@@ -163,20 +164,6 @@ def after(results: Any) -> tf.Tensor:
         return tf.identity(tf.constant(True))
 
 
-@contextlib.contextmanager
-def control_flow_for(variables: Sequence[Any]) -> Iterator[None]:
-    """Makes `tf.cond` the old kind where it must write ref variables, which the new cannot."""
-    has_refs = any(_tf_private.is_ref(variable.dtype) for variable in variables)
-    if not (has_refs and tf.compat.v1.control_flow_v2_enabled()):
-        yield
-        return
-    tf.compat.v1.disable_control_flow_v2()
-    try:
-        yield
-    finally:
-        tf.compat.v1.enable_control_flow_v2()
-
-
 def match(grads: list[Any], variables: list[Any]) -> list[Any]:
     """The gradients in their variables' types, so that narrowing comes before the check."""
     if len(grads) != len(variables):
@@ -198,7 +185,9 @@ def match(grads: list[Any], variables: list[Any]) -> list[Any]:
     return list(map(narrow, grads, variables))
 
 
-def run_or_skip(replicas: Replicas, finite: tf.Tensor, *, zero: bool) -> tf.Tensor:
+def run_or_skip(
+    replicas: Replicas, finite: tf.Tensor, variables: Sequence[Any], *, zero: bool
+) -> tf.Tensor:
     """Takes the same branch on every replica, and gives a tensor that waits for it."""
 
     def applied() -> tf.Tensor:
@@ -207,8 +196,10 @@ def run_or_skip(replicas: Replicas, finite: tf.Tensor, *, zero: bool) -> tf.Tens
     def skipped() -> tf.Tensor:
         return after(replicas.run(lambda step: after(step.on_skip())))
 
+    # The new kind of branch is a function, which cannot write a ref variable.
+    cond = v1_cond if any(is_ref(variable.dtype) for variable in variables) else tf.cond
     if not zero:
-        return tf.cond(finite, applied, skipped)
+        return cond(finite, applied, skipped)
     ran = replicas.run(lambda step: after(step.apply(zero_unless(finite, step.grads))))
     with tf.control_dependencies(ran):
-        return tf.cond(finite, lambda: after([]), skipped)
+        return cond(finite, lambda: after([]), skipped)

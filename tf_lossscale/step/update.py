@@ -8,19 +8,14 @@ from typing import Any
 import tensorflow as tf
 
 from tf_lossscale.gradients.stats import GradientStats
-from tf_lossscale.rules import Rule
-from tf_lossscale.seeds import LARGEST_FLOAT16_SCALE
-from tf_lossscale.state import AMAX_RECORD_SIZE, ScalerState, fingerprint, fit, pack_kinds
-
-
-def _like(new: Any, old: Any) -> Any:
-    """A rule's answer in the types of its state, so that both branches of the cond agree."""
-    return type(old)(*(tf.cast(a, b.dtype) for a, b in zip(new, old, strict=True)))
+from tf_lossscale.rules import Rule, transition
+from tf_lossscale.step.records import AMAX_RECORD_SIZE, fingerprint, fit, pack_kinds
+from tf_lossscale.step.seeds import LARGEST_FLOAT16_SCALE
 
 
 def update_op(
     rule: Rule,
-    state: ScalerState,
+    state: Any,
     stats: GradientStats,
     names: Sequence[str],
     *,
@@ -28,7 +23,7 @@ def update_op(
 ) -> tf.Tensor:
     """Assigns the state that follows `stats`, on which all replicas must already agree.
 
-    Returns the new scale, which waits for the assignments.
+    `state` is a scaler's `ScalerState`. Returns the new scale, which waits for the assignments.
     """
     old = state.read_rule_state()
     step = state.steps.read_value() + 1
@@ -47,15 +42,13 @@ def update_op(
     fruitless = state.fruitless_skips.read_value()
 
     def clean() -> tuple[Any, tf.Tensor, list[tf.Tensor]]:
-        new = _like(rule.on_finite(old, stats.amax), old)
-        new = new._replace(scale=state.bounded(new.scale, old.scale))
+        new = transition.after_clean_step(rule, old, stats.amax)
         return new, tf.zeros_like(fruitless), old_record
 
     def overflow() -> tuple[Any, tf.Tensor, list[tf.Tensor]]:
-        new = _like(rule.on_overflow(old._replace(scale=used)), old)
-        new = new._replace(scale=state.bounded(new.scale, old.scale))
+        new = transition.after_overflow(rule, old, used)
         if hold_on_bad_loss:
-            new = tf.nest.map_structure(lambda a, b: tf.where(stats.loss_finite, a, b), new, old)
+            new = transition.choose(stats.loss_finite, new, old)
         still_fruitless = tf.where(new.scale < old.scale, tf.zeros_like(fruitless), fruitless + 1)
         kinds = pack_kinds(stats.per_tensor_amax)
         return new, still_fruitless, [old_record[0] + 1, step, stats.loss_finite, kinds, names_id]

@@ -1,0 +1,1 @@
+"""Every use of a private TensorFlow or Keras API, one subject a file."""

@@ -1,0 +1,92 @@
+"""The library of functions that a graph calls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.framework import func_graph, function_def_to_graph, ops
+
+
+def function_names(graph: tf.Graph) -> list[str]:
+    """The functions in a graph's library: those that it calls, however deeply."""
+    return list(graph._functions)
+
+
+def remove_function(graph: tf.Graph, name: str) -> None:
+    """Takes a function that is no longer called out of a graph's library."""
+    graph._remove_function(name)
+
+
+def leave_out(body: Any, unused: Iterable[tf.Operation]) -> None:
+    """Hides ops of a graph from `copy_function_graph`, so that `add_function` omits them."""
+    hidden = set(unused)
+    kept = [op for op in body.get_operations() if op not in hidden]
+    body.get_operations = lambda: kept
+
+
+def function_definition(graph: tf.Graph, name: str) -> Any:
+    """The `FunctionDef` of a function that `graph` calls."""
+    return graph._get_function(name).cached_definition
+
+
+def functions_in(attribute: Any) -> list[Any]:
+    """The `NameAttrList`s in an `AttrValue`."""
+    return [attribute.func] if attribute.HasField("func") else list(attribute.list.func)
+
+
+def callees(graph: tf.Graph, name: str) -> Iterator[str]:
+    """The functions in a graph's library that one of them calls."""
+    for node in function_definition(graph, name).node_def:
+        for attribute in node.attr.values():
+            yield from (f.name for f in functions_in(attribute) if graph._is_function(f.name))
+
+
+def traced_function_graph(graph: tf.Graph, name: str) -> Any:
+    """A graph of a function that `graph` calls, for reading only. It may have extra outputs."""
+    traced: Any = getattr(graph._get_function(name), "_cached_graph", None)
+    inputs = len(function_definition(graph, name).signature.input_arg)
+    # The traced graph is emptied when its tf.function is collected.
+    if hasattr(traced, "inputs") and len(traced.inputs) == inputs:
+        return traced
+    return copy_function_graph(graph, name)
+
+
+def copy_function_graph(graph: tf.Graph, name: str) -> Any:
+    """A new graph of a function that `graph` calls, which can capture from `graph`."""
+    with graph.as_default():
+        copy = function_def_to_graph.function_def_to_graph(
+            function_definition(graph, name), propagate_device_spec=True
+        )
+    copy.outer_graph = graph
+    pending = [name]
+    while pending:
+        for callee in callees(graph, pending.pop()):
+            if not copy._is_function(callee):
+                copy._add_function(graph._get_function(callee))
+                pending.append(callee)
+    # This sends deferred captures to the outermost function, which alone can evaluate them.
+    copy.is_control_flow_graph = True
+    return copy
+
+
+def add_function(graph: tf.Graph, body: Any, original: str) -> str:
+    """Makes `body` callable from `graph`, with the attributes of `original`. Returns its name."""
+    stale = ("_input_shapes", "forward_function_name", "backward_function_name")
+    attributes = function_definition(graph, original).attr
+    name = f"{original}_tfls_{ops.uid()}"
+    kept = {key: attributes[key] for key in attributes if key not in stale}
+    graph._add_function_recursive(atomic_function.from_func_graph(name, body, kept))
+    return name
+
+
+def add_empty_function(graph: tf.Graph, dtypes: Sequence[tf.DType]) -> str:
+    """Makes a function that takes these types and does nothing callable. Returns its name."""
+    body = func_graph.FuncGraph("nothing")
+    with body.as_default():
+        body.inputs = [tf.raw_ops.Placeholder(dtype=dtype) for dtype in dtypes]
+    name = f"tfls_nothing_{ops.uid()}"
+    graph._add_function_recursive(atomic_function.from_func_graph(name, body, {}))
+    return name

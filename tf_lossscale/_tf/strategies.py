@@ -1,0 +1,39 @@
+"""The contexts and variables of `tf.distribute`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.distribute import distribute_lib
+
+
+@contextlib.contextmanager
+def cross_replica_context(strategy: tf.distribute.Strategy) -> Iterator[None]:
+    """Acts for all of a strategy's replicas, whatever the context was."""
+    distribute_lib._push_per_thread_mode(distribute_lib._CrossReplicaThreadMode(strategy))
+    try:
+        yield
+    finally:
+        distribute_lib._pop_per_thread_mode()
+
+
+def default_strategy() -> tf.distribute.Strategy:
+    """The strategy of code that is not distributed."""
+    return distribute_lib._get_default_strategy()
+
+
+def strategy_of(variable: Any) -> tf.distribute.Strategy | None:
+    """The strategy that a variable was made under, which only a mirrored one shows in public."""
+    return getattr(variable, "_distribute_strategy", None)
+
+
+def distributed_container(variable: tf.Variable) -> Any:
+    """The distributed variable that `variable` is one replica's copy of, else `variable`."""
+    for part in (variable, getattr(variable, "handle", None)):
+        container = getattr(part, "_distributed_container", None)
+        if container is not None and container() is not None:
+            return container()
+    return variable

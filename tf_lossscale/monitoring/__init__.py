@@ -1,0 +1,1 @@
+"""Following a scaler from outside its graph: summaries, traces and stalls."""

@@ -1,0 +1,1 @@
+"""The pieces of one step: seeds, the replicas' verdict, the update, the skip and protection."""
