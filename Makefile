@@ -31,7 +31,7 @@ install = echo "Installing into $(notdir $(1)); TensorFlow takes a few minutes t
   "$(1)/bin/python" $(PIP_INSTALL) --force-reinstall --no-deps "$(WHEEL)"
 
 .SILENT:
-.PHONY: demo test test-newest test-tf2.15 lint bench stress installs tensorflows clean
+.PHONY: demo test test-newest test-tf2.15 lint bench stress installs layers horovod tensorflows clean
 
 demo: .venv/.demo
 	.venv/bin/tf-lossscale demo
@@ -68,6 +68,12 @@ stress: .venv/.test
 
 installs: .venv/.test
 	$(call pytest,$(NEW),tests/slow/test_installs.py)
+
+layers: .venv/.test
+	$(call pytest,$(NEW),tests/slow/test_keras_sweep.py)
+
+horovod: dist/.built
+	tests/slow/horovod.sh "$(PYTHON_TF215)" "$(WHEEL)"
 
 # The one wheel on each TensorFlow, with the tests that lean on TensorFlow's insides.
 # 2.16 and 2.17 need NumPy 1, on which the newest Keras fails by itself.

@@ -1,4 +1,4 @@
-"""Compiles the fused kernel into the package. The rest is in pyproject.toml.
+"""Finds the packages and compiles the fused kernel into them. The rest is in pyproject.toml.
 
 The library is no Python extension and includes no TensorFlow header, so one wheel serves
 every Python and every TensorFlow, and the build needs neither's development files.
@@ -13,7 +13,7 @@ import tempfile
 from glob import glob
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_namespace_packages, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
@@ -60,6 +60,10 @@ class WheelForAnyPython(bdist_wheel):
 
 sources = sorted(glob("kernels/core/*.cc") + glob("kernels/op/*.cc"))
 setup(
+    packages=[
+        *find_namespace_packages(include=["tf_lossscale", "tf_lossscale.*"]),
+        "tf_lossscale.configs",
+    ],
     ext_modules=[Extension("tf_lossscale.gradients.libtfls", sources, optional=True)],
     cmdclass={"build_ext": BuildKernel, "bdist_wheel": WheelForAnyPython},
 )

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -46,3 +47,12 @@ def test_without_a_compiler(tmp_path):
     run = install_and_use(sdist, tmp_path, CXX=str(tmp_path / "no-compiler"))
     assert run.stdout == f"{tmp_path}/tf_lossscale/__init__.py stock [3.0, 3.0] 65536.0\n"
     assert run.stderr.count("RuntimeWarning: tf_lossscale uses slower stock ops") == 1
+
+
+def test_the_wheel_holds_every_module_and_preset():
+    (wheel,) = (ROOT / "dist").glob("*.whl")
+    modules = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("tf_lossscale/**/*.py")}
+    presets = {f"tf_lossscale/configs/{path.name}" for path in ROOT.glob("configs/*.toml")}
+    with zipfile.ZipFile(wheel) as archive:
+        held = {name for name in archive.namelist() if name.endswith((".py", ".toml"))}
+    assert held == modules | presets
