@@ -102,14 +102,18 @@ class SaverRun(Run):
     def __init__(self, rule, restore_from=None):
         with tf.Graph().as_default():
             self.inputs = v1.placeholder(tf.float32, [2, 4, 2])
-            optimizer = tfls.v1.LossScaleOptimizer(v1.train.AdamOptimizer(0.01), rule)
-            self.train_op = optimizer.minimize(loss_of(new_weight(), *tf.unstack(self.inputs)))
-            self.scaler, self.saver, self.session = optimizer.scaler, v1.train.Saver(), v1.Session()
+            loss = loss_of(new_weight(), *tf.unstack(self.inputs))
+            self.train_op, self.scaler = self.minimize(v1.train.AdamOptimizer(0.01), loss, rule)
+            self.saver, self.session = v1.train.Saver(), v1.Session()
             self.variables = v1.global_variables()
             if restore_from:
                 self.saver.restore(self.session, restore_from)
             else:
                 self.session.run(v1.global_variables_initializer())
+
+    def minimize(self, optimizer, loss, rule):
+        wrapper = tfls.v1.LossScaleOptimizer(optimizer, rule)
+        return wrapper.minimize(loss), wrapper.scaler
 
     def step(self, x, y):
         self.session.run(self.train_op, {self.inputs: [x, y]})

@@ -1,59 +1,135 @@
-"""The public names and signatures, pinned in public_api.txt. A line there never goes away.
+"""Today's API accepts every call that a release accepted.
 
-After adding to the API, renew the file: `python tests/house/test_public_api.py`.
+`releases/` has one list for each release, which is never edited. A new name or a new optional
+argument needs no change here.
 """
 
+import ast
+import hashlib
+import importlib
 import inspect
+import operator
 import re
 from pathlib import Path
 
-import tensorflow as tf
+import pytest
+from api_list import (
+    KERAS_3,
+    RELEASES,
+    command_lines,
+    parameters_of,
+    public_things,
+    results,
+    shown,
+)
 
 import tf_lossscale as tfls
 
-PINNED = Path(__file__).with_name("public_api.txt")
 MANUAL = Path(__file__).parents[2] / "docs" / "api.md"
-KERAS_3 = hasattr(tf.keras, "version")
+# If a digest differs, restore the list from git: it describes a release, which cannot change.
+DIGESTS = {"0.1.0": "8cc8c515692d0fd2dcc3dadde0df76b9129538f476dc015bcddf40fbb03d67ac"}
 
 
-def signature(function):
-    found = inspect.signature(function)
-    parameters = [p.replace(annotation=p.empty) for p in found.parameters.values()]
-    text = str(inspect.Signature([p for p in parameters if p.name not in ("self", "cls")]))
-    return re.sub(r"<function .*? at 0x\w+>", "...", text)
+def released_lines():
+    lines = {line for path in RELEASES.glob("*.txt") for line in path.read_text().splitlines()}
+    return sorted(x for x in lines if KERAS_3 or not re.match(r"(import \w+\.)?keras\b", x))
 
 
-def describe(name, thing):
-    is_exception = inspect.isclass(thing) and issubclass(thing, Exception)
-    yield name + (signature(thing) if callable(thing) and not is_exception else "")
-    if inspect.isclass(thing):
-        # What a framework's base class offers is that framework's to keep.
-        ours = [kind for kind in thing.__mro__ if kind.__module__.startswith("tf_lossscale")]
-        for member in sorted({key for kind in ours for key in vars(kind) if key[0] != "_"}):
-            value = getattr(thing, member)
-            yield f"{name}.{member}" + (signature(value) if inspect.isroutine(value) else "")
+def look_up(name):
+    if member := re.fullmatch(r"<(\w+)>\.(.*)", name):
+        return operator.attrgetter(member[2])(results()[member[1]])
+    return operator.attrgetter(name)(tfls)
 
 
-def public_things():
-    modules = {"": tfls, "v1.": tfls.v1, "tf_keras.": tfls.tf_keras}
-    modules.update({"keras.": tfls.keras} if KERAS_3 else {})
-    for prefix, module in modules.items():
-        yield from ((prefix + name, getattr(module, name)) for name in module.__all__)
+def check_accepts(function, released):
+    """Raises unless every call that fits the signature `released` means the same to `function`."""
+    old = ast.parse(f"def f{released}: pass").body[0].args
+    today = inspect.Signature(parameters_of(function))
+    by_position = [one.arg for one in old.posonlyargs + old.args]
+    by_name = [one.arg for one in old.args + old.kwonlyargs]
+    defaults = dict(zip(reversed(by_position), reversed(old.defaults), strict=False))
+    defaults |= {one.arg: x for one, x in zip(old.kwonlyargs, old.kw_defaults, strict=True) if x}
+
+    # Each argument's value is its own name, which shows where it lands.
+    def call(positions, names):
+        bound = today.bind(*positions, **{name: name for name in names if name not in positions})
+        for name, value in bound.arguments.items():
+            if isinstance(value, str) and value in by_name and value != name:
+                raise TypeError(f"{value!r} now lands in {name!r}")
+
+    required = [name for name in by_position + by_name if name not in defaults]
+    call([name for name in by_position if name in required], required)
+    call([one.arg for one in old.posonlyargs], by_name)
+    call(by_position + ["more"] * 50 * bool(old.vararg), by_name + ["more_"] * bool(old.kwarg))
+    for name in defaults.keys() & today.parameters.keys():
+        was, now = ast.unparse(defaults[name]), shown(today.parameters[name].default)
+        if was != now:
+            raise TypeError(f"the default of {name!r} was {was}, and is now {now}")
 
 
-def public_api():
-    return sorted(line for name, thing in public_things() for line in describe(name, thing))
+def check_line(line):
+    if line.startswith("import "):
+        importlib.import_module(line.removeprefix("import "))
+        return
+    name, bracket, rest = line.partition("(")
+    thing = look_up(name)
+    if bracket:
+        check_accepts(thing, bracket + rest)
 
 
-def test_the_api_is_as_pinned():
-    pinned = PINNED.read_text().splitlines()
-    assert public_api() == [line for line in pinned if KERAS_3 or not line.startswith("keras.")]
+def test_no_released_list_was_edited_or_dropped():
+    found = {p.stem: hashlib.sha256(p.read_text().encode()).hexdigest() for p in RELEASES.iterdir()}
+    assert found == DIGESTS
+
+
+def test_every_released_name_and_call_is_accepted():
+    broken = {}
+    for line in released_lines():
+        try:
+            if not line.startswith("$"):
+                check_line(line)
+        except (AttributeError, ImportError, TypeError) as error:
+            broken[line] = str(error)
+    assert broken == {}
+
+
+def test_every_released_command_and_flag_is_kept_with_its_default():
+    released = {line for line in released_lines() if line.startswith("$")}
+    assert "$ replay --rules=backoff,adaptive" in released
+    assert released - set(command_lines()) == set()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b=1, *, c=2: None,
+        lambda a, b=1, new=0, *, c=2, newer=0: None,
+        lambda a, b=1, c=2, **options: None,
+    ],
+)
+def test_an_addition_is_no_break(function):
+    check_accepts(function, "(a, b=1, *, c=2)")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b=1, **more: None,
+        lambda a, b=1, *rest, c=2: None,
+        lambda a, b=1, *rest, c=3, **more: None,
+        lambda a, b, *rest, c=2, **more: None,
+        lambda a, *rest, b=1, c=2, new, **more: None,
+        lambda a, new=0, b=1, *rest, c=2, **more: None,
+        lambda renamed, b=1, *rest, c=2, **more: None,
+        lambda a, /, b=1, *rest, c=2, **more: None,
+    ],
+)
+def test_a_break_is_noticed(function):
+    with pytest.raises(TypeError):
+        check_accepts(function, "(a, b=1, *args, c=2, **kwargs)")
 
 
 def test_the_manual_lists_every_public_name():
     manual = MANUAL.read_text()
-    assert [name for name, _ in public_things() if f"`{name}" not in manual] == []
-
-
-if __name__ == "__main__":
-    PINNED.write_text("\n".join(public_api()) + "\n")
+    names = [name for name, _ in public_things() if not name.startswith("replay.")]
+    assert [name for name in names if f"`{name}" not in manual] == []
