@@ -375,3 +375,114 @@ def test_bad_arguments_to_apply_change_nothing():
     with pytest.raises(ValueError, match="scales the loss itself"):
         scaler.apply(tf.keras.mixed_precision.LossScaleOptimizer(optimizer), grads, [weight], stats)
     assert (scaler.report().steps, weight.numpy()) == (0, 1.0)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_last_applied_tells_of_the_latest_step(mode):
+    with running(mode) as run:
+        scaler = tfls.LossScaler()
+        step = run.compile(product_step(scaler, adam(mode), tf.Variable([1.0])), [1])
+        seen = [bool(run.value(scaler.last_applied))]
+        for x in (0.5, INF, NAN, 0.5):
+            step([x])
+            seen.append(bool(run.value(scaler.last_applied)))
+    assert seen == [False, True, False, False, True]
+
+
+@pytest.mark.parametrize("traced", ["apply", "update", "both"])
+@pytest.mark.parametrize("last", ["update", "apply"])
+def test_skip_is_counted_once_by_an_update_in_another_function(traced, last):
+    scaler, weight, optimizer = tfls.LossScaler(), tf.Variable([1.0]), tf.keras.optimizers.SGD()
+
+    def apply(x):
+        grads, stats = scaler.unscale([x])
+        scaler.apply(optimizer, [grads[0] / tf.norm(grads[0])], [weight], stats, update=False)
+        return stats
+
+    def update(stats):
+        if last == "update":
+            return scaler.update(stats, [weight])
+        return scaler.apply(optimizer, [tf.ones([1])], [weight], tfls.GradientStats.from_amax(1.0))
+
+    apply = apply if traced == "update" else tf.function(apply, autograph=False)
+    update = update if traced == "apply" else tf.function(update, autograph=False)
+    skips = []
+    for x in (1.0, 0.0, 1.0, INF, 1.0):
+        update(apply(tf.constant([x])))
+        skips.append(scaler.report().skipped_steps)
+    assert skips == [0, 1, 1, 2, 2]
+    assert (scaler.report().steps, scaler.report().scale) == (5, 2.0**13)
+
+
+def test_session_counts_a_skip_that_an_earlier_run_made():
+    with running("session") as run:
+        scaler, weight = tfls.LossScaler(), tf.Variable([1.0])
+        x = tf.compat.v1.placeholder(tf.float32, [1])
+        (grad,), stats = scaler.unscale([x])
+        apply = scaler.apply(adam("session"), [grad / grad], [weight], stats, update=False)
+        update = scaler.update(stats)
+        run.session.run(tf.compat.v1.global_variables_initializer())
+        for value in (1.0, 0.0, 1.0, INF, 1.0):
+            run.session.run(apply, {x: [value]})
+            run.session.run(update, {x: [value]})
+        assert scaler.report(run.session).skipped_steps == 2
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_loss_that_is_made_from_a_scaled_one_is_refused(mode):
+    with running(mode) as run:
+        scaler, weight = tfls.LossScaler(), tf.Variable([1.0, 2.0])
+
+        def gradient(x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(scaler.scale(weight * x)) + 1
+            return scaler.gradient(tape, loss, weight)[0]
+
+        with pytest.raises(ValueError, match="scaled twice"):
+            run.compile(gradient, [])(1.0)
+
+
+def test_penalty_that_was_scaled_and_unscaled_is_a_plain_loss():
+    scaler, weight, x = tfls.LossScaler(), tf.Variable(3.0), tf.constant(1.0)
+    with tf.GradientTape() as tape:
+        with tf.GradientTape() as inner:
+            inner.watch(x)
+            score = weight * x
+        slope, _ = scaler.unscale(inner.gradient(score, x, scaler.scale(weight)))
+        unused = scaler.scale(weight)
+        loss = slope + tf.stop_gradient(unused)
+    assert scaler.gradient(tape, loss, weight)[0] == 6.0
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({"initial_scale": 1024}, r"tfls.Backoff\(initial_scale=1024\)"),
+        ({"init_scale": 8, "growth_interval": 5}, r"Backoff\(initial_scale=8, growth_interval=5\)"),
+        ({"enabled": False}, r"tfls.Identity\(\)"),
+        ({"device": "cuda"}, "no argument 'device'. Besides the rule"),
+    ],
+)
+def test_keyword_of_another_library_is_answered_with_what_to_write(options, advice):
+    with pytest.raises(TypeError, match=advice):
+        tfls.LossScaler(**options)
+
+
+def test_only_static_takes_its_setting_by_position():
+    assert tfls.LossScaler(rule=tfls.Static(1024)).loss_scale == 1024
+    with pytest.raises(TypeError, match=r"by name, as in Backoff\(initial_scale=1024\)"):
+        tfls.Backoff(1024)
+
+
+def test_repr_shows_the_rule_the_options_and_the_counts():
+    scaler = tfls.LossScaler(1024, patience=1)
+    scaler.update(tfls.GradientStats.from_amax(INF))
+    assert repr(scaler) == (
+        "<LossScaler Static(scale=1024.0), patience=1, loss_scale=1024, steps=1, "
+        "skipped_steps=1, stalled=True>"
+    )
+    with tf.Graph().as_default() as graph:
+        scaler = tfls.LossScaler(8, name="critic")
+        graph.finalize()
+        inside = repr(scaler)
+    assert inside == repr(scaler) == "<LossScaler Static(scale=8.0), name='critic'>"

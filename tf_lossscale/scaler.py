@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import inspect
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -13,11 +15,11 @@ from tf_lossscale.config import as_rule
 from tf_lossscale.gradients.measure import unscale_gradients
 from tf_lossscale.gradients.stats import GradientStats
 from tf_lossscale.report import Report, StalledError, fetch, is_stalled, make_report
-from tf_lossscale.rules import Identity, Rule
+from tf_lossscale.rules import Backoff, Identity, Rule
 from tf_lossscale.state import ScalerState
-from tf_lossscale.step import optimizers, replicas, seeds, skipping
+from tf_lossscale.step import optimizers, pairing, replicas, seeds, servers, skipping
 from tf_lossscale.step.protection import Protection
-from tf_lossscale.step.update import update_op
+from tf_lossscale.step.update import announce_skip, update_op
 
 #: The name scope of scaling and unscaling, by which the graph rewrite knows a scaled graph.
 SCALING_SCOPE = "tfls_scaling"
@@ -25,6 +27,8 @@ SCALING_SCOPE = "tfls_scaling"
 # Nothing here branches on a tensor in Python, so AutoGraph would only slow tracing down.
 _plain = tf.autograph.experimental.do_not_convert
 
+_DEFAULT_NAME = "loss_scaler"
+_PYTORCH_NAMES = {"init_scale": "initial_scale"}
 
 # Not a string, so that exporting a graph does not try to serialize the collection.
 _SCALERS = ("tf_lossscale", "scalers")
@@ -40,6 +44,29 @@ def _check_choice(name: str, value: Any, *allowed: str) -> None:
         raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}, but is {value!r}.")
 
 
+def _unknown_option(unknown: dict[str, Any]) -> str:
+    """What to write in place of keywords that other libraries' scalers take."""
+    name = min(unknown)
+    settings = {_PYTORCH_NAMES.get(key, key): value for key, value in unknown.items()}
+    fields = {field.name for field in dataclasses.fields(Backoff)}
+    written = ", ".join(f"{key}={value!r}" for key, value in settings.items() if key in fields)
+    if "enabled" in unknown:
+        name = "enabled"
+        advice = (
+            "To turn scaling off, pass tfls.Identity() as the rule, which still skips bad steps. "
+            "To have it on, leave the argument out."
+        )
+    elif written:
+        name = min(key for key in unknown if _PYTORCH_NAMES.get(key, key) in fields)
+        advice = f"That is a setting of the rule: pass tfls.Backoff({written}) as the rule."
+    else:
+        advice = (
+            "Besides the rule it takes on_overflow, on_non_finite_loss, patience, "
+            "sum_across_workers and name."
+        )
+    return f"A scaler has no argument {name!r}. {advice}"
+
+
 def check_options(
     on_overflow: Any = "skip",
     on_non_finite_loss: Any = "hold",
@@ -50,10 +77,7 @@ def check_options(
 ) -> None:
     """Raises for keywords that `LossScaler` would refuse, without making a variable."""
     if unknown:
-        raise TypeError(
-            f"A scaler has no argument {min(unknown)!r}. Besides the rule it takes on_overflow, "
-            "on_non_finite_loss, patience, sum_across_workers and name."
-        )
+        raise TypeError(_unknown_option(unknown))
     _check_choice("on_overflow", on_overflow, "skip", "zero")
     _check_choice("on_non_finite_loss", on_non_finite_loss, "hold", "backoff")
     if isinstance(patience, bool) or not isinstance(patience, numbers.Integral):
@@ -64,12 +88,33 @@ def check_options(
         raise TypeError(f"sum_across_workers must be a function, but is {sum_across_workers!r}.")
 
 
+def _checking_options(init: Callable[..., None]) -> Any:
+    """Checks the keywords before Python does, which would only say that one is unexpected."""
+
+    @functools.wraps(init)
+    def checked(self: Any, *args: Any, **options: Any) -> None:
+        check_options(**{key: value for key, value in options.items() if key != "rule"})
+        init(self, *args, **options)
+
+    return checked
+
+
 def _check_stats(stats: Any) -> None:
     if not isinstance(stats, GradientStats):
         raise TypeError(
             "stats must be the GradientStats that `gradient`, `unscale` or `check_gradients` "
             f"returned, but is a {type(stats).__name__}."
         )
+
+
+def options_in_repr(options: Mapping[str, Any]) -> list[str]:
+    """Those of a scaler's keywords that differ from their defaults, as they would be written."""
+    defaults = inspect.signature(LossScaler).parameters
+    return [
+        f"{name}={options[name]!r}"
+        for name, parameter in defaults.items()
+        if name != "rule" and options.get(name, parameter.default) != parameter.default
+    ]
 
 
 class LossScaler(tf.Module):
@@ -88,6 +133,7 @@ class LossScaler(tf.Module):
         name: The prefix of the variables' names.
     """
 
+    @_checking_options
     def __init__(
         self,
         rule: Rule | str | float | None = None,
@@ -98,14 +144,13 @@ class LossScaler(tf.Module):
         sum_across_workers: Callable[[tf.Tensor], tf.Tensor] | None = None,
         name: str | None = None,
     ) -> None:
-        check_options(on_overflow, on_non_finite_loss, patience, sum_across_workers)
         replicas.refuse_unsafe(tf.distribute.get_strategy())
         self.rule = as_rule(rule)
         self.on_overflow = on_overflow
         self.on_non_finite_loss = on_non_finite_loss
         self.patience = int(patience)
         self.sum_across_workers = sum_across_workers
-        self.state = ScalerState(self.rule, name or "loss_scaler")
+        self.state = ScalerState(self.rule, name or _DEFAULT_NAME)
         self._unrecorded = skipping.Unrecorded()
         super().__init__(name=name)
         replicas.refuse_unsafe(tf.distribute.get_strategy(), self.state.scale.device)
@@ -116,10 +161,25 @@ class LossScaler(tf.Module):
                 if not any(one.state.scale is self.state.scale for one in made):
                     tf.compat.v1.add_to_collection(_SCALERS, self)
 
+    def __repr__(self) -> str:
+        """The rule, the options that are not the defaults and, outside a graph, the counts."""
+        name = None if self.state.name == _DEFAULT_NAME else self.state.name
+        parts = [repr(self.rule), *options_in_repr({**vars(self), "name": name})]
+        handle = replicas.copies_of(self.state.scale)[0].handle
+        if tf.executing_eagerly() and not tf.is_symbolic_tensor(handle):
+            parts += [
+                f"loss_scale={float(self.loss_scale):g}",
+                f"steps={int(self.steps)}",
+                f"skipped_steps={int(self.skipped_steps)}",
+                *["stalled=True"] * bool(self.stalled),
+            ]
+        return f"<{type(self).__name__} {', '.join(parts)}>"
+
     @property
     def loss_scale(self) -> tf.Tensor:
         """The current scale, a float32 scalar."""
-        return self.state.read_scale()
+        pairing.note_use(self)
+        return seeds.mark_read(self.state.read_scale())
 
     @property
     def steps(self) -> tf.Tensor:
@@ -154,6 +214,7 @@ class LossScaler(tf.Module):
             raise ValueError(
                 f"The scale must be between {low:g} and {high:g} under {self.rule}, but is {known}."
             )
+        pairing.readings.forget(self)
         return tf.identity(self.state.scale.assign(self.state.bounded(value, self.loss_scale)))
 
     @_plain
@@ -161,13 +222,15 @@ class LossScaler(tf.Module):
         """Multiplies a nest of tensors by the scale, or by `scale`, in float32 or wider."""
         seeds.refuse_scaled(values)
         with tf.name_scope(SCALING_SCOPE):
-            scale = self.scale_for(()) if scale is None else scale
+            if scale is None:
+                scale = pairing.readings.for_scaling(self, lambda: self.scale_for(()))
+            watch = seeds.scaled_on_tape.watcher()
 
             def multiply(value: tf.Tensor) -> tf.Tensor:
                 value = value if value.dtype == tf.float64 else tf.cast(value, tf.float32)
                 if scale is None:
                     return value
-                return seeds.mark_scaled(value * tf.cast(scale, value.dtype))
+                return seeds.mark_scaled(watch(value * tf.cast(scale, value.dtype)))
 
             return tf.nest.map_structure(functools.partial(skipping.map_values, multiply), values)
 
@@ -177,7 +240,7 @@ class LossScaler(tf.Module):
         self.state.check_restored_format()
         if isinstance(self.rule, Identity):
             return None
-        return seeds.representable(self.loss_scale, seed_dtypes)
+        return seeds.mark_read(seeds.representable(self.loss_scale, seed_dtypes))
 
     @_plain
     def unscale(
@@ -188,8 +251,26 @@ class LossScaler(tf.Module):
         Args:
             grads: A nest of tensors, `IndexedSlices` and `None`. Half types come back as float32.
             loss: The loss, so that a skip can be blamed on it and not on the scale.
-            scale: The scale that the loss was multiplied by, if there was an update since.
+            scale: The scale that the loss was multiplied by, if there was an update since, or if
+                it was scaled in another function while other threads or workers train.
         """
+        seeds.scaled_on_tape.undo()
+        if scale is None:
+            scale = pairing.readings.for_unscaling(self)
+        if scale is None:
+            self._refuse_second_read()
+        return self._unscale(grads, loss, scale)
+
+    def _refuse_second_read(self) -> None:
+        low, high = self.state.bounds
+        if low < high and servers.server_of(self.state.scale):
+            raise ValueError(
+                "Workers on parameter servers move the scale at any time, and `unscale` cannot "
+                "tell which one these gradients got. Call `scale` in the same function, or read "
+                "`scale = scaler.loss_scale` once and pass `scale=scale` to both."
+            )
+
+    def _unscale(self, grads: Any, loss: Any, scale: Any) -> tuple[Any, GradientStats]:
         with tf.name_scope(SCALING_SCOPE):
             scale = self.scale_for(()) if scale is None else tf.cast(scale, tf.float32)
             grads, stats = unscale_gradients(grads, scale)
@@ -214,8 +295,9 @@ class LossScaler(tf.Module):
             seeded = None
             if scale is not None:
                 seeded = [tf.fill(tf.shape(one), tf.cast(scale, one.dtype)) for one in losses]
-        grads = tape.gradient(losses, sources, output_gradients=seeded)
-        return self.unscale(grads, loss, scale=scale)
+        with seeds.scaled_on_tape.refusing():
+            grads = tape.gradient(losses, sources, output_gradients=seeded)
+        return self._unscale(grads, loss, scale)
 
     @_plain
     def update(self, stats: GradientStats, variables: Any = None) -> tf.Tensor:
@@ -230,10 +312,11 @@ class LossScaler(tf.Module):
         findings = replicas.Findings(stats, replicas.load_of(stats.per_tensor_amax, dtypes))
         step = skipping.ReplicaStep(findings, [], apply=lambda _: None, on_skip=lambda: None)
         seeds.inner_overflow.forget()
+        pairing.readings.forget(self)
 
         def for_all(all_: replicas.Replicas) -> tf.Tensor:
             names = [*self._names(variables), *[skipping.EARLIER_GRADIENT] * aligned]
-            return self.record(self._unrecorded.account_for(self._agree(all_)), names)
+            return self.record(self._unrecorded.account_for(self._agree(all_), self.state), names)
 
         return replicas.across_replicas(for_all, step)
 
@@ -241,6 +324,7 @@ class LossScaler(tf.Module):
     def record(self, stats: GradientStats, names: Sequence[str]) -> tf.Tensor:
         """The update op alone, for stats that the replicas already agree on."""
         hold = self.on_non_finite_loss == "hold"
+        pairing.readings.forget(self)
         with tf.name_scope("tfls_update"):
             return update_op(self.rule, self.state, stats, names, hold_on_bad_loss=hold)
 
@@ -340,14 +424,29 @@ class LossScaler(tf.Module):
         step = skipping.ReplicaStep(skipping.examine(grads, stats), grads, apply, on_skip)
         names = [*self._names(variables), skipping.EARLIER_GRADIENT]
         seeds.inner_overflow.forget()
+        if update:
+            pairing.readings.forget(self)
+
+        def announce() -> Any:
+            # A Session may run the update first, and the notice would then count a skip twice.
+            known = ~stats.finite if skipping.in_session() else None
+            return None if update else announce_skip(self.state, unless=known)
 
         def for_all(all_: replicas.Replicas) -> tf.Tensor:
             prepare()
             agreed = self._agree(all_)
             zero = self.on_overflow == "zero"
-            done = skipping.run_or_skip(all_, agreed.finite, variables, zero=zero)
-            updated = [self.record(agreed, names)] if update else []
-            self._unrecorded.note(None if update else agreed.finite)
+            done = skipping.run_or_skip(
+                all_, agreed.finite, variables, zero=zero, once_on_skip=announce
+            )
+            updated = []
+            if not update:
+                self._unrecorded.note(agreed.finite)
+            elif self._unrecorded.expected:
+                whole = self._unrecorded.account_for(agreed, self.state)
+                updated = [self.record(whole, [*names, skipping.EARLIER_GRADIENT])]
+            else:
+                updated = [self.record(agreed, names)]
             with tf.control_dependencies([done, *updated]):
                 return tf.identity(agreed.finite, name="applied")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,8 +11,10 @@ import tensorflow as tf
 
 from tf_lossscale._tf.contexts import in_save_context
 from tf_lossscale.rules import Rule, rule_name, transition
+from tf_lossscale.step import servers
 from tf_lossscale.step.records import AMAX_RECORD_SIZE, KIND_WORDS
 from tf_lossscale.step.replicas import copies_of
+from tf_lossscale.step.skipping import in_session
 
 FORMAT_VERSION = 1
 
@@ -32,6 +35,14 @@ def _variable(name: str, value: Any, dtype: tf.DType | None = None) -> tf.Variab
         trainable=False,
         aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA,
     )
+
+
+def _beside_the_weights() -> contextlib.AbstractContextManager[Any]:
+    """Many graphs make only their model under `replica_device_setter`, and not the train op."""
+    server = None
+    if in_session() and not tf.distribute.has_strategy():
+        server = servers.first_server(tf.compat.v1.global_variables())
+    return tf.device(server) if server else contextlib.nullcontext()
 
 
 def _value_for(name: str, variable: tf.Variable, value: Any) -> np.ndarray:
@@ -80,8 +91,13 @@ class ScalerState(tf.Module):
             self._rule_attribute = f"rule_{rule_name(rule)}"
             self.bounds = transition.usable_bounds(rule)
             fields = initial._asdict()
-            with self.name_scope:
-                self.scale = _variable("scale", tf.cast(fields.pop("scale"), tf.float32))
+            with self.name_scope, contextlib.ExitStack() as placement:
+                with _beside_the_weights():
+                    self.scale = _variable("scale", tf.cast(fields.pop("scale"), tf.float32))
+                if servers.server_of(self.scale):
+                    # One server holds all of the state, unsharded, so that one lock can guard it.
+                    extended = tf.distribute.get_strategy().extended
+                    placement.enter_context(extended.colocate_vars_with(self.scale))
                 self.format_version = _variable("format_version", FORMAT_VERSION, tf.int64)
                 self.steps = _variable("steps", 0, tf.int64)
                 self.skipped_steps = _variable("skipped_steps", 0, tf.int64)
@@ -143,10 +159,5 @@ class ScalerState(tf.Module):
         return self.bounded(self.scale.read_value(), 1.0)
 
     def read_rule_state(self) -> Any:
-        """The rule's named tuple."""
-        return self._state_type(
-            **{
-                field: self.read_scale() if field == "scale" else variable.read_value()
-                for field, variable in self.rule_variables.items()
-            }
-        )
+        """The rule's named tuple as it is stored, with a scale that may be out of bounds."""
+        return self._state_type(*(one.read_value() for one in self.rule_variables.values()))

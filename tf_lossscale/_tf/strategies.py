@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.distribute import distribute_lib, ps_values
 
 
 @contextlib.contextmanager
@@ -37,3 +37,8 @@ def distributed_container(variable: tf.Variable) -> Any:
         if container is not None and container() is not None:
             return container()
     return variable
+
+
+def centrally_stored(variable: Any) -> Any:
+    """The one plain variable behind a variable that replicas share, else `variable`."""
+    return variable.get() if isinstance(variable, ps_values.AggregatingVariable) else variable

@@ -30,6 +30,12 @@ class Rule(abc.ABC):
     def __new__(cls, *args: Any, **settings: Any) -> "Rule":
         """Refuses an unknown setting by suggesting the nearest, which Python would not."""
         known = dict(inspect.signature(cls.__init__).parameters)
+        named_only = [name for name, one in known.items() if one.kind is one.KEYWORD_ONLY]
+        if args and named_only and len(named_only) == len(known) - 1:
+            raise TypeError(
+                f"{cls.__name__} takes its settings by name, as in "
+                f"{cls.__name__}({named_only[0]}={args[0]!r})."
+            )
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
             for name in settings.keys() - known.keys():
                 error = checks.unknown(f"{cls.__name__} setting", name, list(known)[1:])

@@ -44,7 +44,7 @@ class Identity(_Fixed):
 
 
 @register_rule("static")
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True)
 class Static(_Fixed):
     """The scale is always `scale`."""
 

@@ -26,12 +26,12 @@ def bounded(bounds: tuple[float, float], scale: tf.Tensor, instead_of_nan: Any) 
 
 def after_clean_step(rule: Rule, old: Any, amax: tf.Tensor) -> Any:
     """The state after a step whose gradients were finite."""
-    return _in_force(rule, rule.on_finite(old, amax), old)
+    return in_force(rule, rule.on_finite(old, amax), old)
 
 
 def after_overflow(rule: Rule, old: Any, used_scale: tf.Tensor) -> Any:
     """The state after a step that overflowed at `used_scale`."""
-    return _in_force(rule, rule.on_overflow(old._replace(scale=used_scale)), old)
+    return in_force(rule, rule.on_overflow(old._replace(scale=used_scale)), old)
 
 
 def choose(condition: tf.Tensor, first: Any, second: Any) -> Any:
@@ -39,7 +39,12 @@ def choose(condition: tf.Tensor, first: Any, second: Any) -> Any:
     return tf.nest.map_structure(lambda a, b: tf.where(condition, a, b), first, second)
 
 
-def _in_force(rule: Rule, new: Any, old: Any) -> Any:
+def typed_like(new: Any, old: Any) -> Any:
+    """A rule's answer in the types of its state."""
+    return type(old)(*(tf.cast(a, b.dtype) for a, b in zip(new, old, strict=True)))
+
+
+def in_force(rule: Rule, new: Any, old: Any) -> Any:
     """A rule's answer in the types of its state, with a scale that can be used."""
-    new = type(old)(*(tf.cast(a, b.dtype) for a, b in zip(new, old, strict=True)))
+    new = typed_like(new, old)
     return new._replace(scale=bounded(usable_bounds(rule), new.scale, old.scale))

@@ -33,6 +33,8 @@ def names_of(number: int) -> tuple[str, ...]:
 
 def fit(vector: tf.Tensor, size: int) -> tf.Tensor:
     """The vector, cut or padded with zeros to `size`."""
+    if vector.shape == [size]:
+        return vector
     return tf.concat([vector, tf.zeros([size], vector.dtype)], 0)[:size]
 
 

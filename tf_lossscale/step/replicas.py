@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_lossscale._tf.strategies import centrally_stored
 from tf_lossscale.gradients.stats import GradientStats, largest
 
 SumFn = Callable[[tf.Tensor], tf.Tensor]
@@ -151,7 +152,9 @@ def copies_of(variable: Any) -> Sequence[Any]:
     """The plain variables, one for each replica of this worker, that a variable stands for."""
     if not isinstance(variable, tf.Variable):
         variable = getattr(variable, "value", variable)  # Keras 3 wraps TensorFlow's.
-    return variable.values if isinstance(variable, tf.distribute.DistributedValues) else [variable]
+    if isinstance(variable, tf.distribute.DistributedValues):
+        return variable.values
+    return [centrally_stored(variable)]
 
 
 def local_replica() -> int:

@@ -2,20 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale._tf.tapes import tape_is_recording
+from tf_lossscale._tf.tapes import on_backward_pass, tape_is_recording
 from tf_lossscale.gradients.stats import GradientStats
 
 SMALLEST_FLOAT16_SCALE = 2.0**-14
 LARGEST_FLOAT16_SCALE = 2.0**15
 _LARGEST_BFLOAT16_SCALE = 2.0**127
 _SCALED = "_tfls_scaled"
+_READ = "_tfls_read_from_scaler"
+_SCALED_TWICE = (
+    "This loss is scaled already, and would be scaled twice but unscaled once. Pass the plain "
+    "loss: `minimize`, `gradient`, `compute_gradients` and Keras's own training step scale it "
+    "themselves."
+)
+
+
+def mark_read(scale: tf.Tensor) -> tf.Tensor:
+    """Notes that this very tensor is a scale that a scaler had in force."""
+    setattr(scale, _READ, True)
+    return scale
+
+
+def was_read(scale: tf.Tensor) -> bool:
+    """Whether a scale is known to be a scaler's, and so neither a default nor a user's own."""
+    return hasattr(scale, _READ)
 
 
 def mark_scaled(tensor: tf.Tensor) -> tf.Tensor:
@@ -27,11 +45,48 @@ def mark_scaled(tensor: tf.Tensor) -> tf.Tensor:
 def refuse_scaled(values: Any) -> None:
     """Raises if a nest holds a tensor that is about to be scaled for the second time."""
     if any(hasattr(value, _SCALED) for value in tf.nest.flatten(values)):
-        raise ValueError(
-            "This loss is scaled already, and would be scaled twice but unscaled once. Pass the "
-            "plain loss: `minimize`, `gradient`, `compute_gradients` and Keras's own training "
-            "step scale it themselves."
-        )
+        raise ValueError(_SCALED_TWICE)
+
+
+class _ScaledOnTape(threading.local):
+    """Finds a scaled tensor further back in a loss, when a tape's backward pass comes to it."""
+
+    def __init__(self) -> None:
+        self._met: list[bool] | None = None
+        self._latest_is_undone = [False]
+
+    def watcher(self) -> Callable[[tf.Tensor], tf.Tensor]:
+        """A function that copies the results of one scaling, to hear of their backward pass."""
+        is_undone = self._latest_is_undone = [False]
+
+        def meet() -> None:
+            if self._met is not None:
+                self._met.append(not is_undone[0])
+
+        def watch(value: tf.Tensor) -> tf.Tensor:
+            copy = on_backward_pass(value, meet)
+            return value if copy is None else copy
+
+        return watch
+
+    def undo(self) -> None:
+        """Under a tape, the latest scaling was unscaled again, and may be part of a true loss."""
+        if tape_is_recording():
+            self._latest_is_undone[0] = True
+
+    @contextlib.contextmanager
+    def refusing(self) -> Iterator[None]:
+        """Raises if a backward pass in this context went through a scaled tensor."""
+        outer, self._met = self._met, []
+        try:
+            yield
+            if any(self._met):
+                raise ValueError(_SCALED_TWICE)
+        finally:
+            self._met = outer
+
+
+scaled_on_tape = _ScaledOnTape()
 
 
 def representable(scale: tf.Tensor, dtypes: Iterable[tf.DType]) -> tf.Tensor:

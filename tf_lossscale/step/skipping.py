@@ -33,31 +33,46 @@ class ReplicaStep:
 
 
 class Unrecorded:
-    """Whether all steps since the last update, in the running function, were applied.
+    """Whether all steps since the last update were applied.
 
     `apply(update=False)` may skip for a reason that the stats lack, such as a gradient that
-    clipping spoilt. The update that follows has to count that as an overflow.
+    clipping spoilt. The update that follows has to count that as an overflow. Within a function
+    the verdict goes along an edge, where no other thread or worker can take it. Any other update
+    learns of it from `update.announce_skip`.
     """
 
     def __init__(self) -> None:
         self._by_graph: weakref.WeakKeyDictionary[tf.Graph, tf.Tensor] = weakref.WeakKeyDictionary()
+        self._outside_functions = False
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Unrecorded, ()
 
-    def note(self, applied: tf.Tensor | None) -> None:
-        """Adds a step's verdict, or with `None` starts afresh."""
-        graph = tf.compat.v1.get_default_graph()
-        earlier = self._by_graph.pop(graph, None)
-        # A Session may well run the update without this step.
-        if applied is not None and not in_session():
-            self._by_graph[graph] = applied if earlier is None else applied & earlier
+    @property
+    def expected(self) -> bool:
+        """Whether some step has left the counting to a later update."""
+        return self._outside_functions or bool(self._by_graph)
 
-    def account_for(self, stats: GradientStats) -> GradientStats:
+    def note(self, applied: tf.Tensor) -> None:
+        """Adds a step's verdict."""
+        # A Session may well run the update without this step.
+        if tf.executing_eagerly() or in_session():
+            self._outside_functions = True
+            return
+        graph = tf.compat.v1.get_default_graph()
+        earlier = self._by_graph.get(graph)
+        self._by_graph[graph] = applied if earlier is None else applied & earlier
+
+    def account_for(self, stats: GradientStats, state: Any) -> GradientStats:
         """`stats`, with an entry more that is infinite if they alone would hide a skip."""
         applied = self._by_graph.pop(tf.compat.v1.get_default_graph(), None)
-        if applied is None:
-            return stats
+        if applied is None or self.expected:
+            # In this order, another worker's skip between the reads cannot pass for a notice.
+            with tf.control_dependencies([stats.finite]):
+                last_skip = state.last_skip_step.read_value()
+            with tf.control_dependencies([last_skip]):
+                quiet = tf.not_equal(last_skip, state.steps.read_value() + 1)
+            applied = quiet if applied is None else applied & quiet
         hidden = tf.where(stats.finite & ~applied, math.inf, 0.0)
         per_tensor = tf.concat([stats.per_tensor_amax, [hidden]], 0)
         return GradientStats.from_per_tensor_amax(per_tensor, stats.loss_finite, stats.scale)
@@ -186,7 +201,12 @@ def match(grads: list[Any], variables: list[Any]) -> list[Any]:
 
 
 def run_or_skip(
-    replicas: Replicas, finite: tf.Tensor, variables: Sequence[Any], *, zero: bool
+    replicas: Replicas,
+    finite: tf.Tensor,
+    variables: Sequence[Any],
+    *,
+    zero: bool,
+    once_on_skip: Callable[[], Any],
 ) -> tf.Tensor:
     """Takes the same branch on every replica, and gives a tensor that waits for it."""
 
@@ -194,7 +214,7 @@ def run_or_skip(
         return after(replicas.run(lambda step: after(step.apply(step.grads))))
 
     def skipped() -> tf.Tensor:
-        return after(replicas.run(lambda step: after(step.on_skip())))
+        return after([replicas.run(lambda step: after(step.on_skip())), once_on_skip()])
 
     # The new kind of branch is a function, which cannot write a ref variable.
     cond = v1_cond if any(is_ref(variable.dtype) for variable in variables) else tf.cond
