@@ -73,8 +73,9 @@ class BackendTest(parameterized.TestCase):
         devices = [tf.config.PhysicalDevice(f"/physical_device:{k}:0", k) for k in ("CPU", kind)]
         self.enter_context(mock.patch.object(tf.config, "get_visible_devices", lambda *_: devices))
         self.enter_context(mock.patch.object(gpu_library, "PATH", self.folder / "cuda.so"))
-        gpu_library.attempt.cache_clear()
-        self.addCleanup(gpu_library.attempt.cache_clear)
+        for attempt in (gpu_library.attempt, gpu_library.attempt_loading):
+            attempt.cache_clear()
+            self.addCleanup(attempt.cache_clear)
 
     def test_the_fused_kernel_loads_and_is_chosen(self):
         description = backend.describe()
@@ -122,6 +123,19 @@ class BackendTest(parameterized.TestCase):
         with self.assertWarnsRegex(RuntimeWarning, "was not built for this TensorFlow"):
             self.assertEqual(backend.backend(), "stock")
         load.assert_not_called()
+
+    def test_a_sessions_graph_uses_the_gpu_kernel_only_on_request_and_never_runs_it(self):
+        self.pretend_visible("GPU")
+        self.enter_context(mock.patch.object(gpu_library, "register"))
+        check = self.enter_context(mock.patch.object(gpu_library, "check_against_twin"))
+        with tf.Graph().as_default():
+            with self.assertWarnsRegex(RuntimeWarning, "would open every GPU.*BACKEND=fused"):
+                self.assertEqual(backend.backend(), "stock")
+            os.environ["TF_LOSSSCALE_BACKEND"] = "fused"
+            self.assertEqual(backend.backend(), "fused")
+        check.assert_not_called()
+        self.assertEqual(backend.backend(), "fused")
+        check.assert_any_call("/GPU:0")
 
     def test_the_first_use_check_passes_a_right_kernel_and_catches_a_wrong_one(self):
         tf.function(lambda: gpu_library.check_against_twin("/CPU:0"), autograph=False)()

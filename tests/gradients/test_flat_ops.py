@@ -22,7 +22,7 @@ from tf_lossscale.gradients import compiled, fused, library, stock
 
 # Not skipped when the library is missing: that has to fail.
 INSTRUCTION_SETS = library.load().instruction_sets()
-WAYS = [*INSTRUCTION_SETS, "stock", "stock_graph", "xla"]
+WAYS = [*INSTRUCTION_SETS, "stock", "stock_graph", "xla", "gpu_eager"]
 
 
 @functools.cache
@@ -49,11 +49,13 @@ class FlatOpsTest(parameterized.TestCase):
         """The pair `measure`, `unscale` for one way of running."""
         if way == "stock_graph":
             return graph(stock.measure), graph(stock.unscale)
+        if way == "xla":
+            return graph(compiled.measure), graph(compiled.unscale)
         if way in INSTRUCTION_SETS:
             self.addCleanup(library.load().use_instruction_set, library.load().instruction_set())
             library.load().use_instruction_set(way)
             self.assertEqual(library.load().instruction_set(), way)
-        module = {"stock": stock, "xla": compiled}.get(way, fused)
+        module = {"stock": stock, "gpu_eager": compiled}.get(way, fused)
         return module.measure, module.unscale
 
     def assert_matches_numpy(self, way, arrays, scales=(8.0,)):

@@ -14,6 +14,10 @@ from tf_lossscale.gradients.library import LibraryError
 
 _REINSTALL = "Reinstall tf-lossscale on Linux with a C++17 compiler to get it."
 _BUILD_FOR_GPU = "Build it with `make -C kernels gpu` in the source of tf-lossscale."
+_UNCHECKED = (
+    "checking the GPU kernel would open every GPU before your Session does. Check it with "
+    "`tf-lossscale doctor`, then set TF_LOSSSCALE_BACKEND=fused."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +59,15 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
+def _for_a_session() -> bool:
+    return not tf.compat.v1.executing_eagerly_outside_functions()
+
+
+def _attempt_on_gpu() -> LibraryError | None:
+    # The check opens the GPUs, and in TensorFlow 1 that is for the user's Session to do.
+    return gpu_library.attempt_loading() if _for_a_session() else gpu_library.attempt()
+
+
 def _obstacle() -> tuple[str, bool] | None:
     """What keeps the fused op from running, and whether that is a fault worth a warning."""
     accelerators = _accelerators()
@@ -62,9 +75,13 @@ def _obstacle() -> tuple[str, bool] | None:
         return f"the fused kernel does not run on a {min(others)}.", False
     if isinstance(error := library.attempt(), LibraryError):
         return f"the fused kernel is unavailable: {error}. {_REINSTALL}", True
-    if accelerators and (gpu_error := gpu_library.attempt()):
+    if not accelerators:
+        return None
+    if gpu_error := _attempt_on_gpu():
         problem = f"a GPU is visible but its kernel is unavailable: {gpu_error}. {_BUILD_FOR_GPU}"
         return problem, gpu_library.PATH.exists()
+    if _for_a_session() and _requested() != "fused":
+        return _UNCHECKED, True
     return None
 
 
@@ -108,8 +125,9 @@ def _gpu_library_state() -> str:
         return "not built"
     if "GPU" not in _accelerators():
         return "built, but no GPU is visible"
-    error = gpu_library.attempt()
-    return f"unusable: {error}" if error else "loaded and checked"
+    if error := _attempt_on_gpu():
+        return f"unusable: {error}"
+    return "loaded, but not checked" if _for_a_session() else "loaded and checked"
 
 
 def describe() -> Description:

@@ -45,7 +45,7 @@ def _differentiate_through(
 
         return list(inputs[: len(unscaled)]), gradient
 
-    return link(*map(tf.stop_gradient, unscaled), *copies)
+    return link(*unscaled, *copies)
 
 
 def unscale(

@@ -34,7 +34,7 @@ def register(path: Path) -> None:
 def check_against_twin(device: str) -> None:
     """Raises `LibraryError` unless the fused ops on `device` give what the twin does."""
     values = np.linspace(-900, 700, 20011)
-    # A graph and session of its own work inside a trace and with eager execution disabled.
+    # A graph and session of its own work inside a trace.
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         tensors = [
             tf.compat.v1.placeholder_with_default(tf.cast(sample, dtype), [None])
@@ -57,10 +57,21 @@ def check_against_twin(device: str) -> None:
 
 
 @functools.cache
-def attempt() -> LibraryError | None:
-    """Loads the library and checks it on every visible GPU, once. Returns what went wrong."""
+def attempt_loading() -> LibraryError | None:
+    """Loads the library, once, which opens no GPU. Returns what went wrong."""
     try:
         register(PATH)
+    except LibraryError as error:
+        return error
+    return None
+
+
+@functools.cache
+def attempt() -> LibraryError | None:
+    """Loads the library and checks it on every visible GPU, once. Returns what went wrong."""
+    if unloaded := attempt_loading():
+        return unloaded
+    try:
         for index, _ in enumerate(tf.config.get_visible_devices("GPU")):
             check_against_twin(f"/GPU:{index}")
     except LibraryError as error:

@@ -1,11 +1,13 @@
 """Checking and unscaling any nest of gradients."""
 
+import functools
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_lossscale.gradients import backend, cast_folding, stock
+from tf_lossscale.gradients import backend, cast_folding, compiled, stock
 from tf_lossscale.gradients.stats import GradientStats
 
 _TYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
@@ -52,18 +54,31 @@ def _checked_scale(scale: Any) -> tf.Tensor:
     return scale
 
 
-def _measure(tensors: list[tf.Tensor]) -> tf.Tensor:
+def _hints(ops: ModuleType, leaves: list[Any]) -> dict[str, set[int]]:
+    """What the compiled twin cannot see in bare tensors: whose length is the batch's."""
+    if ops is not compiled:
+        return {}
+    present = [leaf for leaf in leaves if leaf is not None]
+    return {"sparse": {i for i, leaf in enumerate(present) if isinstance(leaf, tf.IndexedSlices)}}
+
+
+def _measure(tensors: list[tf.Tensor], leaves: list[Any]) -> tf.Tensor:
     if not tensors:
         return tf.zeros([0])
     ops = backend.implementation()
-    return ops.measure(tensors if ops is stock else [cast_folding.source(t) for t in tensors])
-
-
-def _unscale(tensors: list[tf.Tensor], scale: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
-    ops = backend.implementation()
     if ops is stock:  # It would only cast again.
+        return stock.measure(tensors)
+    return ops.measure([cast_folding.source(t) for t in tensors], **_hints(ops, leaves))
+
+
+def _unscale(
+    tensors: list[tf.Tensor], scale: tf.Tensor, leaves: list[Any]
+) -> tuple[list[tf.Tensor], tf.Tensor]:
+    ops = backend.implementation()
+    if ops is stock:
         return stock.unscale(tensors, scale)
-    return cast_folding.unscale(ops.unscale, tensors, scale)
+    unscale = functools.partial(ops.unscale, **_hints(ops, leaves))
+    return cast_folding.unscale(unscale, tensors, scale)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -75,7 +90,8 @@ def check_gradients(grads: Any) -> GradientStats:
             or float64.
     """
     leaves = tf.nest.flatten(grads)
-    return GradientStats.from_per_tensor_amax(_per_leaf(leaves, _measure(_tensors(leaves))))
+    amaxes = _measure(_tensors(leaves), leaves)
+    return GradientStats.from_per_tensor_amax(_per_leaf(leaves, amaxes))
 
 
 def all_finite(grads: Any) -> tf.Tensor:
@@ -94,9 +110,9 @@ def unscale_gradients(grads: Any, scale: tf.Tensor | None) -> tuple[Any, Gradien
     tensors = _tensors(leaves)
     used_scale = _checked_scale(1.0 if scale is None else scale)
     if scale is None or not tensors:
-        unscaled, amaxes = [stock.widen(tensor) for tensor in tensors], _measure(tensors)
+        unscaled, amaxes = [stock.widen(tensor) for tensor in tensors], _measure(tensors, leaves)
     else:
-        unscaled, amaxes = _unscale(tensors, used_scale)
+        unscaled, amaxes = _unscale(tensors, used_scale, leaves)
     values = iter(unscaled)
     results = [None if leaf is None else _like(leaf, next(values)) for leaf in leaves]
     stats = GradientStats.from_per_tensor_amax(_per_leaf(leaves, amaxes), scale=used_scale)

@@ -5,12 +5,14 @@ is made in the serialized copy, and the graph that runs stays as it is.
 """
 
 import functools
+import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from tf_lossscale._tf.definitions import define
 from tf_lossscale._tf.graphs import edit_when_serialized
 from tf_lossscale.gradients import stock
 
@@ -34,14 +36,10 @@ def on_stock_ops(op: str, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 @functools.cache
 def _twin(op: str, types: tuple[int, ...]) -> Any:
     """The `FunctionDef` that does this op's work on gradients of any shape."""
-
-    def tfls_twin(*inputs: tf.Tensor) -> list[tf.Tensor]:
-        return on_stock_ops(op, inputs)
-
     specs = [tf.TensorSpec(None, dtype) for dtype in types]
     specs += [tf.TensorSpec([], tf.float32)] * (op == "TflsUnscale")
-    with tf.Graph().as_default():
-        return tf.function(tfls_twin, autograph=False).get_concrete_function(*specs).function_def
+    digest = hashlib.blake2b(repr((op, types)).encode(), digest_size=8).hexdigest()
+    return define(f"tfls_twin_{digest}", functools.partial(on_stock_ops, op), specs)
 
 
 def _call_twins(nodes: Iterable[Any], twins: dict[str, Any]) -> dict[str, int]:

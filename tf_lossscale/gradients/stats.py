@@ -6,16 +6,12 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-_MAGNITUDE_BITS = 0x7FFFFFFF
+from tf_lossscale.gradients import peaks
 
 
 def largest(amaxes: tf.Tensor, axis: int | None = None) -> tf.Tensor:
-    """The largest of some float32 magnitudes, with NaN above inf, and 0 for none.
-
-    It compares bits because a floating-point maximum may drop a NaN, as XLA's does.
-    """
-    bits = tf.bitwise.bitwise_and(tf.bitcast(amaxes, tf.int32), _MAGNITUDE_BITS)
-    return tf.bitcast(tf.maximum(tf.reduce_max(bits, axis), 0), tf.float32)
+    """The largest of some float32 magnitudes, with NaN above inf, and 0 for none."""
+    return peaks.magnitude(peaks.peak(tf.convert_to_tensor(amaxes), axis), tf.float32)
 
 
 class GradientStats(NamedTuple):

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
+from tf_lossscale.gradients.peaks import magnitude, peak
+
 _FLOAT32 = np.finfo(np.float32)
-_INTEGER_TYPE = {tf.float32: tf.int32, tf.float64: tf.int64}
 
 
 def wide_type(dtype: tf.DType) -> tf.DType:
@@ -29,23 +30,13 @@ def in_order(groups: Sequence[Sequence[int]], amaxes: Sequence[tf.Tensor]) -> tf
     return tf.gather(tf.concat(list(amaxes), 0), np.argsort(np.concatenate(groups)))
 
 
-def _peaks(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    """The bits of each tensor's largest magnitude. A float maximum may drop a NaN."""
-    integer = _INTEGER_TYPE[tensors[0].dtype]
-    mask = tf.constant(integer.max, integer)
-    peaks = [
-        tf.reduce_max(tf.bitwise.bitwise_and(tf.bitcast(tensor, integer), mask))
-        for tensor in tensors
-    ]
-    return tf.stack(peaks)
-
-
 def _divider(scale: tf.Tensor, peaks: tf.Tensor, dtype: tf.DType) -> Callable[..., tf.Tensor]:
     """Division by `scale`, as multiplications, which every device rounds alike."""
     scale = tf.stop_gradient(scale)
-    # No peak is -1, but the optimizers cannot know. Given a constant scale they would merge
-    # the two factors into a subnormal, which reads as zero, or drop a factor of 1, which flushes.
-    usable = tf.not_equal(tf.reduce_max(peaks), -1)
+    # No peak has every bit set, but the optimizers cannot know. Given a constant scale they
+    # would merge the two factors into a subnormal, which reads as zero, or drop a factor of 1,
+    # which flushes.
+    usable = tf.not_equal(tf.reduce_max(peaks), np.invert(peaks.dtype.as_numpy_dtype(0)))
     usable &= (scale >= _FLOAT32.tiny) & (scale <= _FLOAT32.max)
     scale = tf.where(usable, scale, np.nan)
     guard = tf.where(scale > 2.0**126, 0.25, 1.0)
@@ -73,9 +64,8 @@ def _scan(
         groups.setdefault(tensor.dtype, []).append(index)
     amaxes = []
     for dtype, group in groups.items():
-        peaks = _peaks([results[index] for index in group])
-        # The peak of an empty tensor is the lowest integer.
-        magnitudes = tf.bitcast(tf.maximum(peaks, 0), dtype)
+        peaks = tf.stack([peak(results[index]) for index in group])
+        magnitudes = magnitude(peaks, dtype)
         if scale is not None:
             divide = _divider(scale, peaks, dtype)
             magnitudes = divide(magnitudes)
