@@ -8,8 +8,21 @@ from collections.abc import Callable, Mapping, Sequence
 Times = dict[str, list[float]]
 
 
-def interleave(jobs: Mapping[str, Callable[[], object]], rounds: int) -> Times:
-    """Seconds per job and round. Each round runs every job, so that drift hits all alike."""
+def seconds(job: Callable[[], object]) -> float:
+    """How long the job takes, without the freeing of its result."""
+    start = time.perf_counter()
+    result = job()
+    elapsed = time.perf_counter() - start
+    del result
+    return elapsed
+
+
+def interleave(
+    jobs: Mapping[str, Callable[[], object]],
+    rounds: int,
+    cost: Callable[[Callable[[], object]], float] = seconds,
+) -> Times:
+    """The cost per job and round. Each round runs every job, so that drift hits all alike."""
     for job in 2 * list(jobs.values()):
         job()
     times: Times = {name: [] for name in jobs}
@@ -17,10 +30,7 @@ def interleave(jobs: Mapping[str, Callable[[], object]], rounds: int) -> Times:
     for _ in range(rounds):
         # A job inherits the caches and the heap of the one before it.
         for name in shuffler.sample(list(jobs), len(jobs)):
-            start = time.perf_counter()
-            result = jobs[name]()
-            times[name].append(time.perf_counter() - start)
-            del result
+            times[name].append(cost(jobs[name]))
     return times
 
 

@@ -1,100 +1,124 @@
-"""A whole Adam step, scaled each way: `python -m benchmarks.training_step`.
+"""The time and peak memory of a whole Adam step, over those of Keras's LossScaleOptimizer.
 
-The model is a stand-in whose backward pass gives a float16 gradient for each weight, so that
-loss scaling and the optimizer are all that is timed.
+Run it as `python -m benchmarks.training_step`. Lower is better.
 """
 
+import argparse
+import functools
 import multiprocessing
 import os
+import statistics
+import sys
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 
 import tensorflow as tf
 
-import tf_lossscale as tfls
+from benchmarks import steps
 from benchmarks.shapes import SHAPE_SETS
+from benchmarks.steps import BUILT_IN, REWRITE, UNSCALED, WRAPPER, Step
 from benchmarks.timing import interleave, print_table, ratio
 
-ROUNDS = 21
-BUILT_IN = "Keras's LossScaleOptimizer"
-WAYS = ("No scaling", BUILT_IN, "tfls.keras.LossScaleOptimizer", "tfls.rewrite")
-# The model, and whether the step is compiled.
-CASES = {
-    "ResNet-50": ("ResNet-50", False),
-    "BERT-base": ("BERT-base", False),
-    "ResNet-50, XLA": ("ResNet-50", True),
+SMALL = "small"
+MODELS = {
+    SMALL: steps.three_layers,
+    "ResNet-50": functools.partial(steps.stand_in, SHAPE_SETS["ResNet-50"]),
+    "BERT-base": functools.partial(steps.stand_in, SHAPE_SETS["BERT-base"]),
 }
+# Each model, and whether its step is compiled.
+CASES = [
+    (SMALL, False),
+    (SMALL, True),
+    ("ResNet-50", False),
+    ("ResNet-50", True),
+    ("BERT-base", False),
+]
+WAYS = (UNSCALED, BUILT_IN, WRAPPER, REWRITE)
+# One small step is shorter than the scheduler's noise.
+SMALL_STEPS_PER_ROUND = 50
+
+Column = dict[str, str]
 
 
-def make_step(way: str, model: str, compiled: bool):
-    """A step that takes a factor for its gradients: 1 for a clean step, inf for a bad one."""
-    weights = [tf.keras.Variable("zeros", shape, "float32") for shape in SHAPE_SETS[model]]
-    stored = [
-        tf.Variable(tf.cast(tf.random.normal(weight.shape, stddev=1e-3), tf.float16))
-        for weight in weights
-    ]
-    optimizer = tf.keras.optimizers.Adam()
-    if way == BUILT_IN:
-        optimizer = tf.keras.optimizers.LossScaleOptimizer(optimizer)
-    elif way == "tfls.keras.LossScaleOptimizer":
-        optimizer = tfls.keras.LossScaleOptimizer(optimizer)
-    optimizer.build(weights)
-
-    def step(factor):
-        @tf.custom_gradient
-        def network(*halves):
-            def backward(upstream):
-                upstream = tf.cast(upstream * factor, tf.float16)
-                return [upstream * gradient for gradient in stored]
-
-            return tf.constant(1.0), backward
-
-        with tf.GradientTape() as tape:
-            loss = optimizer.scale_loss(network(*[tf.cast(w, tf.float16) for w in weights]))
-        optimizer.apply(tape.gradient(loss, weights), weights)
-
-    step = tf.function(step, jit_compile=compiled)
-    step = tfls.rewrite(step) if way == "tfls.rewrite" else step
-    step(tf.constant(1.0))
-    if int(getattr(optimizer, "inner_optimizer", optimizer).iterations) != 1:
-        raise RuntimeError("A clean step was skipped, so its time would mean nothing.")
-    return step
+def contenders(model: str, compiled: bool) -> dict[str, Step]:
+    return {way: steps.make_step(way, MODELS[model](), compiled) for way in WAYS}
 
 
-def peak_megabytes(way: str, model: str, compiled: bool) -> list[float]:
-    """What a clean and a bad step need beyond the variables: the most in five runs of each."""
-    step, peaks = make_step(way, model, compiled), []
-    for factor in (1.0, float("inf")):
-        tf.config.experimental.reset_memory_stats("CPU:0")
-        before = tf.config.experimental.get_memory_info("CPU:0")["current"]
-        for _ in range(5):
-            step(tf.constant(factor))
-        peaks.append((tf.config.experimental.get_memory_info("CPU:0")["peak"] - before) / 1e6)
-    return peaks
-
-
-def times(model: str, compiled: bool) -> dict[str, str]:
-    """Each way's clean step over the built-in wrapper's."""
-    steps = {way: make_step(way, model, compiled) for way in WAYS}
+def run_clean(step: Step, count: int) -> None:
     one = tf.constant(1.0)
-    seconds = interleave({way: lambda s=step: s(one) for way, step in steps.items()}, ROUNDS)
-    return {way: ratio(seconds[way], seconds[BUILT_IN]) for way in WAYS if way != BUILT_IN}
+    for _ in range(count):
+        loss = step.run(one)
+    loss.numpy()  # Waits for the device.
 
 
-def in_new_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+def require_applied(ways: dict[str, Step]) -> None:
+    applied = {way: int(step.inner.iterations.numpy()) for way, step in ways.items()}
+    if len(set(applied.values())) > 1:
+        raise RuntimeError(f"Clean steps were skipped, so the figures mean nothing: {applied}.")
 
 
-def memory(model: str, compiled: bool) -> dict[str, str]:
-    return {w: "{:.0f} / {:.0f}".format(*peak_megabytes(w, model, compiled)) for w in WAYS}
+def over_built_in(figures: dict[str, list[float]]) -> Column:
+    return {way: ratio(figures[way], figures[BUILT_IN]) for way in figures if way != BUILT_IN}
+
+
+def times(model: str, compiled: bool, rounds: int) -> Column:
+    """Each way's clean step over the built-in wrapper's."""
+    ways, count = contenders(model, compiled), SMALL_STEPS_PER_ROUND if model == SMALL else 1
+    jobs = {way: functools.partial(run_clean, step, count) for way, step in ways.items()}
+    seconds = interleave(jobs, rounds)
+    require_applied(ways)
+    own = f"{1e3 * statistics.median(seconds[BUILT_IN]) / count:.3g}"
+    return {**over_built_in(seconds), "Keras's own, in ms": own}
+
+
+def peak_bytes(job: Callable[[], object]) -> float:
+    """The most that the allocator held during the job, beyond what it held before."""
+    tf.config.experimental.reset_memory_stats("CPU:0")
+    before = tf.config.experimental.get_memory_info("CPU:0")["current"]
+    job()
+    return tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
+
+
+def memory(model: str, compiled: bool, rounds: int) -> Column:
+    """Each way's peak over the built-in wrapper's, on clean steps and then on skipped ones."""
+    ways, bad = contenders(model, compiled), tf.constant(float("inf"))
+    jobs = {way: functools.partial(run_clean, step, 1) for way, step in ways.items()}
+    clean = interleave(jobs, rounds, peak_bytes)
+    require_applied(ways)
+    jobs = {way: functools.partial(ways[way].run, bad) for way in WAYS if way != UNSCALED}
+    skipped = interleave(jobs, rounds, peak_bytes)
+    return {
+        **over_built_in(clean),
+        "Keras's own, in MB": f"{statistics.median(clean[BUILT_IN]) / 1e6:.3g}",
+        **{f"{way}, skipped": figure for way, figure in over_built_in(skipped).items()},
+    }
+
+
+def table(measure: Callable[..., Column], models: list[str], rounds: int) -> dict[str, Column]:
+    """Each case gets a process of its own, so that none inherits another's heap."""
+    columns = {}
+    for model, compiled in (case for case in CASES if case[0] in models):
+        heading = f"{model}, XLA" if compiled else model
+        print(f"Measuring {measure.__name__}: {heading}", file=sys.stderr)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            columns[heading] = pool.submit(measure, model, compiled, rounds).result()
+    return columns
 
 
 def main() -> None:
-    columns = {name: in_new_process(times, *case) for name, case in CASES.items()}
-    print_table("Time over the built-in wrapper's", columns)
-    os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # The default allocator keeps no statistics.
-    columns = {name: in_new_process(memory, *case) for name, case in CASES.items()}
-    print_table("Peak MB, clean / skipped", columns)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--only", choices=("time", "memory"), help="print one of the two tables")
+    parser.add_argument("--rounds", type=int, default=21)
+    arguments = parser.parse_args()
+    if arguments.rounds < 2:
+        parser.error("--rounds must be at least 2, to give quartiles.")
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # The memory that is read is the CPU's.
+    if arguments.only != "memory":
+        print_table("Time, over Keras's", table(times, arguments.model, arguments.rounds))
+    if arguments.only != "time":
+        os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # The default one keeps no statistics.
+        print_table("Peak memory, over Keras's", table(memory, arguments.model, arguments.rounds))
 
 
 if __name__ == "__main__":
