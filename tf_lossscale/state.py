@@ -113,6 +113,11 @@ class ScalerState(tf.Module):
                 setattr(self, self._rule_attribute, _RuleFields(self._rule_attribute, fields))
 
     @property
+    def rule_state_type(self) -> Any:
+        """The rule's named tuple."""
+        return self._state_type
+
+    @property
     def rule_variables(self) -> dict[str, tf.Variable]:
         """The rule's state by field name, the scale included."""
         fields = getattr(self, self._rule_attribute)
@@ -157,7 +162,3 @@ class ScalerState(tf.Module):
     def read_scale(self) -> tf.Tensor:
         """The scale in force. Bounding it here covers a checkpoint made under other bounds."""
         return self.bounded(self.scale.read_value(), 1.0)
-
-    def read_rule_state(self) -> Any:
-        """The rule's named tuple as it is stored, with a scale that may be out of bounds."""
-        return self._state_type(*(one.read_value() for one in self.rule_variables.values()))

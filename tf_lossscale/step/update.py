@@ -7,6 +7,7 @@ move by atomic additions, and the scale is written only by a step that changes i
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -41,7 +42,12 @@ def update_op(
     """
 
     def update(*, alone: bool) -> tf.Tensor:
-        return _Update(rule, state, stats, names, hold_on_bad_loss).run(alone=alone)
+        copies, scales = _copies(state), []
+        # Each replica's copy has a branch of its own, since one branch may not span devices.
+        for copy in copies:
+            with tf.device(copy.scale.device) if len(copies) > 1 else contextlib.nullcontext():
+                scales.append(_Update(rule, copy, stats, names, hold_on_bad_loss).run(alone=alone))
+        return _after(scales[1:], scales[0]) if scales[1:] else scales[0]
 
     if tf.executing_eagerly():
         with _eager_lock:
@@ -59,36 +65,43 @@ def announce_skip(state: Any, *, unless: tf.Tensor | None = None) -> list[Any]:
     step = state.steps.read_value() + 1
     if unless is not None:
         step = tf.where(unless, state.last_skip_step.read_value(), step)
-    return _assign(state.last_skip_step, step)
+    return [_assign(copy.last_skip_step, step) for copy in _copies(state)]
 
 
-def _on_each_copy(variable: tf.Variable, write: Callable[[tf.Variable], Any]) -> list[Any]:
-    copies = copies_of(variable)
-    # An export has one variable for all the copies.
-    if len(copies) == 1 or in_save_context():
-        return [write(copies[0])]
-    writes = []
-    for copy in copies:
-        with tf.device(copy.device):
-            writes.append(write(copy))
-    return writes
+class _Copy:
+    """One replica's plain variables, under the names that a `ScalerState` gives them."""
+
+    def __init__(self, state: Any, replica: int) -> None:
+        self._state, self._replica = state, replica
+        self.rule_variables = {
+            field: copies_of(variable)[replica] for field, variable in state.rule_variables.items()
+        }
+
+    def read_rule_state(self) -> Any:
+        return self._state.rule_state_type(*(v.read_value() for v in self.rule_variables.values()))
+
+    def __getattr__(self, name: str) -> tf.Variable:
+        return copies_of(getattr(self._state, name))[self._replica]
 
 
-def _assign(variable: tf.Variable, value: Any) -> list[Any]:
-    return _on_each_copy(variable, lambda copy: copy.assign(value, read_value=False))
+def _copies(state: Any) -> list[_Copy]:
+    # An export has one variable for all the replicas.
+    count = 1 if in_save_context() else len(copies_of(state.scale))
+    return [_Copy(state, replica) for replica in range(count)]
 
 
-def _add(variable: tf.Variable, amount: Any) -> list[Any]:
-    return _on_each_copy(variable, lambda copy: copy.assign_add(amount, read_value=False))
+def _assign(variable: tf.Variable, value: Any) -> Any:
+    return variable.assign(value, read_value=False)
 
 
-def _assign_start(variable: tf.Variable, vector: tf.Tensor) -> list[Any]:
+def _add(variable: tf.Variable, amount: Any) -> Any:
+    return variable.assign_add(amount, read_value=False)
+
+
+def _assign_start(variable: tf.Variable, vector: tf.Tensor) -> Any:
     begin, end, strides = (tf.constant([at], tf.int64) for at in (0, vector.shape[0], 1))
-    return _on_each_copy(
-        variable,
-        lambda copy: tf.raw_ops.ResourceStridedSliceAssign(
-            ref=copy.handle, begin=begin, end=end, strides=strides, value=vector
-        ),
+    return tf.raw_ops.ResourceStridedSliceAssign(
+        ref=variable.handle, begin=begin, end=end, strides=strides, value=vector
     )
 
 
@@ -107,7 +120,7 @@ class _Update:
     def __init__(
         self,
         rule: Rule,
-        state: Any,
+        state: _Copy,
         stats: GradientStats,
         names: Sequence[str],
         hold_on_bad_loss: bool,
@@ -115,14 +128,17 @@ class _Update:
         self._rule, self._state, self._stats, self._names = rule, state, stats, names
         self._hold_on_bad_loss = hold_on_bad_loss
         self._names_id = fingerprint(names)
+        self._bounds = transition.usable_bounds(rule)
         self._stored = state.read_rule_state()
-        self._old = self._stored._replace(scale=state.bounded(self._stored.scale, 1.0))
+        self._old = self._stored._replace(
+            scale=transition.bounded(self._bounds, self._stored.scale, 1.0)
+        )
 
     def run(self, *, alone: bool) -> tf.Tensor:
         """Builds the update. `alone` says that no other can run at the same time."""
         state = self._state
         counted = _add(state.steps, 1)
-        low, high = state.bounds
+        low, high = self._bounds
         # A Session orders nothing by itself: every read above has to precede every write.
         with _waiting_for([counted, self._stored]):
             if alone or low == high:
