@@ -14,6 +14,13 @@ _PRESETS = {
     "openseq2seq_logmax": LogMax(),
     "paddle": StepCounting(),
     "paddle_fluid": StepCounting(growth_interval=1001, backoff_interval=3),
+    "paddle_grad_scaler": StepCounting(
+        initial_scale=2**16,
+        growth_interval=2000,
+        backoff_interval=1,
+        backoff_factor=0.5,
+        min_scale=2**-126,
+    ),
     "fairseq": Tolerance(),
     "axon": Backoff(),
     "mindspore": Backoff(initial_scale=2**24),
@@ -57,7 +64,6 @@ def test_a_preset_has_its_dialects_defaults(name):
     ("dialect", "config", "rule"),
     [
         ("openseq2seq", {"loss_scaling": 10, "loss": object, "loss_params": {}}, Static(scale=10)),
-        ("openseq2seq", {"num_gpus": 8}, Static(scale=1)),
         (
             "openseq2seq",
             _openseq2seq(" BACKOFF ", scale_min=2, scale_max=8, step_factor=4, step_window=7),
@@ -70,6 +76,13 @@ def test_a_preset_has_its_dialects_defaults(name):
         ),
         ("paddle", _PADDLE, StepCounting(**_OURS, backoff_interval=3)),
         ("paddle", {**_PADDLE, "use_dynamic_loss_scaling": False}, Static(scale=8)),
+        (
+            "paddle_grad_scaler",
+            {**_PADDLE, "enable": True},
+            StepCounting(**_OURS, backoff_interval=3, min_scale=2**-126),
+        ),
+        ("paddle_grad_scaler", {"enable": False}, Identity()),
+        ("paddle_grad_scaler", {"use_dynamic_loss_scaling": False}, Static(scale=2**16)),
         (
             "Paddle-Fluid",
             _PADDLE,
@@ -103,6 +116,9 @@ def test_a_preset_has_its_dialects_defaults(name):
         ("axon", dict(loss_scale="identity"), Identity()),
         ("mindspore", dict(scale_value=8, scale_factor=4, scale_window=7), Backoff(**_OURS)),
         ("mindspore", dict(scale_value=8), Static(scale=8)),
+        ("mindspore", dict(init_loss_scale=8), Backoff(initial_scale=8)),
+        ("mindspore", dict(loss_scale_value=8, scale_factor=4, scale_window=7), Backoff(**_OURS)),
+        ("mindspore", dict(loss_scale=8, drop_overflow_update=False), Static(scale=8)),
         (
             "torch",
             dict(init_scale=8, growth_factor=4, backoff_factor=0.25, growth_interval=7),
@@ -166,6 +182,7 @@ def test_every_key_reaches_its_setting(dialect, config, rule):
         ("paddle_fluid", {"incr_every_n_steps": 0}, ValueError, "`incr_every_n_steps`.* is 0"),
         ("paddle", {"decr_ratio": math.nan}, ValueError, "`decr_ratio`.* nan"),
         ("paddle", {"incr_ration": 2}, ValueError, "Did you mean 'incr_ratio'"),
+        ("paddle", {"enable": False}, ValueError, "Use the dialect paddle_grad_scaler"),
         ("fairseq", {"fp16_init_scal": 4}, ValueError, "Did you mean 'fp16_init_scale'"),
         ("fairseq", {"init_scale": 4, "fp16_init_scale": 8}, ValueError, "same setting"),
         ("fairseq", {"fp16_init_scale": 4, "threshold": 8}, ValueError, "`threshold`.*`fp16_init"),

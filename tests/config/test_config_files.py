@@ -47,6 +47,9 @@ def test_nothing_is_evaluated(text):
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.toml", "", "does not say"),
         ("a.yaml", "scale: 8", "TOML or JSON"),
+        ("a.toml", "\n" + "a." * 32 + "a = 1", "at most 32 parts, but one at line 2"),
+        ("a.toml", "[" + """ "a\\"." . 'b' .""" * 20_000 + "c]", "at most 32 parts"),
+        ("a.toml", "x = {" + "a." * 20_000 + "a = 1}", "at most 32 parts"),
         ("a.toml", "#" * 1_000_001, "over 1 MB"),
     ],
     ids=lambda value: value[:20],
@@ -94,6 +97,44 @@ def test_a_file_that_says_whose_keys_it_has_is_believed(tmp_path, text):
     assert load_rule(tmp_path / "a.toml", "fairseq") == Static(scale=8)
 
 
+def test_a_key_at_the_limit_and_a_long_list_of_numbers_are_read(tmp_path):
+    text = f"{'a.' * 31}a = 1\nrates = {[0.5] * 100}\nscale_value = 8"
+    (tmp_path / "a.toml").write_text(text)
+    assert load_rule(tmp_path / "a.toml", "mindspore") == Static(scale=8)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'rule = "static"\nLONG = 1',
+        'rule = "LONG"',
+        'rule = ["LONG"]',
+        'dialect = "LONG"',
+        'rule = "static"\nscale = "LONG"',
+        'rule = "static"\nscale = "DIGITSx"',
+        'rule = "static"\nscaleDASHES = -1',
+        'rule = "static"\nscale = 1\nscaleDASHES = 2',
+        'dialect = "torch"\n[LONG]\ninit_scale = 1',
+        "[LONG]\n[LONG]",
+        '{"LONG": 1, "LONG": 2}',
+    ],
+)
+def test_an_error_quotes_little(tmp_path, text):
+    for word, letter in {"LONG": "k", "DIGITS": "1", "DASHES": "-"}.items():
+        text = text.replace(word, letter * 400_000)
+    (tmp_path / "a.toml").write_text(text)
+    with pytest.raises((TypeError, ValueError), match=r"\.\.\.") as error:
+        load_rule(tmp_path / "a.toml")
+    assert len(str(error.value)) < 400 + len(str(tmp_path))
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.toml", "# x"), ("a.json", ""), ("a.json", "{}")])
+def test_an_empty_file_does_not_pass_for_a_dialects_defaults(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ValueError, match="has no settings"):
+        load_rule(tmp_path / name, "torch")
+
+
 def test_the_caller_may_give_a_files_dialect(tmp_path):
     (tmp_path / "a.json").write_text('{"scale_value": 8}')
     assert load_rule(tmp_path / "a.json", "mindspore") == Static(scale=8)
@@ -122,6 +163,7 @@ def test_what_stands_for_a_rule(given, rule):
     [
         ("megatorn", ValueError, "Did you mean 'megatron'"),
         ("", ValueError, "Unknown rule or preset"),
+        pytest.param("k" * 5000, ValueError, r"preset 'k{1,80}\.\.\.k{1,80}'", id="long"),
         ("missing.toml", FileNotFoundError, "missing.toml"),
         (Backoff, TypeError, r"Did you mean Backoff\(\)"),
         (True, TypeError, "must be a Rule"),

@@ -1,12 +1,15 @@
 """Other systems' keys and defaults, each turned into one of our rules.
 
 Every key is checked here, before it is converted, so that an error names the key
-and the value that the user wrote.
+and the value that the user wrote. What becomes of the keys that a dialect does not ask
+for is decided in `mappings.py`, in one way for all.
 """
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from tf_lossscale.config.misspellings import USED_BY_MODELS
 from tf_lossscale.config.settings import Settings, choose, literal
 from tf_lossscale.rules import (
     Backoff,
@@ -28,6 +31,8 @@ _OPENSEQ2SEQ_LOGMAX: dict[str, checks.Check] = {
     "legacy_overflow": checks.flag,
 }
 _OPENSEQ2SEQ_PARAMS = ("scale_min", "scale_max", "step_factor", "step_window", *_OPENSEQ2SEQ_LOGMAX)
+# Any of these shows a mapping to be an OpenSeq2Seq config, whether or not it scales the loss.
+_OPENSEQ2SEQ_TOP_LEVEL = ("base_model", "use_horovod", "num_gpus", "gpu_ids", "batch_size_per_gpu")
 
 _FAIRSEQ_KEYS = (
     "init_scale", "scale_factor", "scale_window", "tolerance", "threshold", "min_loss_scale",
@@ -59,15 +64,22 @@ def _symmetric_backoff(factor: float, **settings: Any) -> Backoff:
     return Backoff(growth_factor=factor, backoff_factor=1 / factor, **settings)
 
 
+def _warn_of_no_scaling(missing: str) -> None:
+    warnings.warn(f"The config has no {missing}, so the loss is not scaled.", stacklevel=5)
+
+
 def _openseq2seq(config: Settings) -> Rule:
     algorithm = literal(config.raw("loss_scaling"))
     params = config.block("loss_scaling_params", _OPENSEQ2SEQ_PARAMS)
-    config.refuse_typos("openseq2seq")
     if algorithm is None and any(key in params for key in _OPENSEQ2SEQ_PARAMS):
         raise ValueError(
             "`loss_scaling_params` has no effect without `loss_scaling`. "
             'Set that to "Backoff" or "LogMax".'
         )
+    if any(key in config for key in _OPENSEQ2SEQ_TOP_LEVEL):
+        config.ignore(*_OPENSEQ2SEQ_TOP_LEVEL, *USED_BY_MODELS)
+        if "loss_scaling" not in config:
+            _warn_of_no_scaling("`loss_scaling`")
     if not isinstance(algorithm, str):
         return Static(scale=config.get("loss_scaling", check=checks.scale, default=1.0))
 
@@ -94,30 +106,57 @@ def _openseq2seq(config: Settings) -> Rule:
                 for key, check in _OPENSEQ2SEQ_LOGMAX.items()
             },
         )
-    params.refuse_unknown(f"openseq2seq {algorithm}")
+    params.refuse_typos(f"openseq2seq {algorithm}", unread=_OPENSEQ2SEQ_PARAMS)
+    params.refuse_unrelated(f"openseq2seq {algorithm}")
     return rule
 
 
-def _paddle(config: Settings, delay: int = 0) -> Rule:
-    scale = config.get("init_loss_scaling", check=checks.scale, default=2.0**15)
-    good_steps = config.get("incr_every_n_steps", check=checks.count, default=1000)
-    bad_steps = config.get("decr_every_n_nan_or_inf", check=checks.count, default=2)
+_PADDLE_STATIC_GRAPH = StepCounting()
+_PADDLE_GRAD_SCALER = StepCounting(
+    initial_scale=2.0**16,
+    growth_interval=2000,
+    backoff_interval=1,
+    backoff_factor=0.5,
+    min_scale=SMALLEST_SCALE,
+)
+
+
+def _step_counting(config: Settings, like: StepCounting, delay: int = 0) -> Rule:
+    """Paddle's keys, with the defaults and the floor of `like`."""
+    scale = config.get("init_loss_scaling", check=checks.scale, default=like.initial_scale)
+    good = config.get("incr_every_n_steps", check=checks.count, default=like.growth_interval)
+    bad = config.get("decr_every_n_nan_or_inf", check=checks.count, default=like.backoff_interval)
     rule = StepCounting(
         initial_scale=scale,
-        growth_interval=good_steps + delay,
-        backoff_interval=bad_steps + delay,
-        growth_factor=config.get("incr_ratio", check=checks.above_one, default=2.0),
-        backoff_factor=config.get("decr_ratio", check=checks.below_one, default=0.8),
-        min_scale=min(1.0, scale),
+        growth_interval=good + delay,
+        backoff_interval=bad + delay,
+        growth_factor=config.get("incr_ratio", check=checks.above_one, default=like.growth_factor),
+        backoff_factor=config.get(
+            "decr_ratio", check=checks.below_one, default=like.backoff_factor
+        ),
+        min_scale=min(like.bounds[0], scale),
     )
     dynamic = config.get("use_dynamic_loss_scaling", check=checks.flag, default=True)
-    config.refuse_unknown("paddle")
     return rule if dynamic else Static(scale=scale)
+
+
+def _paddle(config: Settings, delay: int = 0) -> Rule:
+    if "enable" in config:
+        raise ValueError(
+            f"`{config.spelling('enable')}` is a key of paddle.amp.GradScaler, whose defaults "
+            "differ from those of Paddle's static graphs. Use the dialect paddle_grad_scaler."
+        )
+    return _step_counting(config, _PADDLE_STATIC_GRAPH, delay)
 
 
 def _paddle_fluid(config: Settings) -> Rule:
     # The graph code compares its counts with "greater than", so it fires a step late.
     return _paddle(config, delay=1)
+
+
+def _paddle_grad_scaler(config: Settings) -> Rule:
+    rule = _step_counting(config, _PADDLE_GRAD_SCALER)
+    return rule if config.get("enable", check=checks.flag, default=True) else Identity()
 
 
 def _fairseq(config: Settings) -> Rule:
@@ -132,6 +171,8 @@ def _fairseq(config: Settings) -> Rule:
     window = config.get("scale_window", "fp16_scale_window", check=checks.count, default=2000)
     tolerance = config.get("tolerance", "fp16_scale_tolerance", check=checks.fraction, default=0.0)
     config.ignore("amp_init_scale", "amp_scale_window")
+    if "fp16" in config:  # The trainer's whole arguments, which may leave all else to defaults.
+        config.ignore("fp16", *USED_BY_MODELS)
     config.refuse_typos("fairseq")
     start = config.spelling(*scale_keys), scale
     checks.ordered((config.spelling(*floor_keys), floor), start)
@@ -161,7 +202,6 @@ def _axon(config: Settings) -> Rule:
         growth_interval=config.get("period", check=checks.count, default=2000),
         **_scale_and_floor(config, "init_scale", 2.0**15),
     )
-    config.refuse_unknown("axon")
     rules = {
         "identity": Identity(),
         "static": Static(scale=dynamic.initial_scale),
@@ -171,16 +211,16 @@ def _axon(config: Settings) -> Rule:
 
 
 def _mindspore(config: Settings) -> Rule:
-    scale = config.get("scale_value", check=checks.between(1, LARGEST_SCALE), default=2.0**24)
+    # Its scalers, its managers and its update cells each have their own name for the scale.
+    keys = "scale_value", "init_loss_scale", "loss_scale_value", "loss_scale"
+    scale = config.get(*keys, check=checks.between(1, LARGEST_SCALE), default=2.0**24)
     rule = _symmetric_backoff(
         config.get("scale_factor", check=checks.above_one, default=2.0),
         growth_interval=config.get("scale_window", check=checks.count, default=2000),
         initial_scale=scale,
     )
-    config.refuse_unknown("mindspore")
-    if "scale_value" in config and "scale_factor" not in config and "scale_window" not in config:
-        return Static(scale=scale)
-    return rule
+    dynamic = any(key in config for key in ("init_loss_scale", "scale_factor", "scale_window"))
+    return rule if dynamic or not any(key in config for key in keys) else Static(scale=scale)
 
 
 def _torch(config: Settings) -> Rule:
@@ -192,7 +232,6 @@ def _torch(config: Settings) -> Rule:
         min_scale=SMALLEST_SCALE,
     )
     enabled = config.get("enabled", check=checks.flag, default=True)
-    config.refuse_unknown("torch")
     return rule if enabled else Identity()
 
 
@@ -200,8 +239,7 @@ def _keras(config: Settings) -> Rule:
     scale = config.get("initial_scale", check=checks.scale, default=2.0**15)
     interval = config.get("dynamic_growth_steps", check=checks.count, default=2000)
     dynamic = config.get("dynamic", check=checks.flag, default=True)
-    # This key marks a wrapper's whole `get_config()`, which has an optimizer's keys too.
-    (config.refuse_typos if "inner_optimizer" in config else config.refuse_unknown)("keras")
+    config.ignore("inner_optimizer")
     if not dynamic:
         return Static(scale=scale)
     return Backoff(initial_scale=scale, growth_interval=interval, min_scale=min(1.0, scale))
@@ -215,15 +253,24 @@ def _megatron(config: Settings) -> Rule:
         hysteresis=config.get("hysteresis", check=checks.count, default=2),
         **scales,
     )
-    config.refuse_unknown("megatron")
     return rule if static is None else Static(scale=static)
 
 
 def _deepspeed(config: Settings) -> Rule:
-    if any(key in config for key in _DEEPSPEED_TOP_LEVEL):
-        whole, config = config, config.block("fp16", _DEEPSPEED_KEYS)
-        if "fp16" not in whole:
-            return Identity()
+    # GPT-NeoX repeats `fp16` as a flag inside the block.
+    is_block = isinstance(config.peek("fp16"), bool) and any(k in config for k in _DEEPSPEED_KEYS)
+    if is_block or not any(key in config for key in _DEEPSPEED_TOP_LEVEL):
+        return _deepspeed_block(config)
+    block = config.block("fp16", _DEEPSPEED_KEYS)
+    config.ignore(*_DEEPSPEED_TOP_LEVEL, *USED_BY_MODELS)
+    if "fp16" in config:
+        return _deepspeed_block(block)
+    if "bf16" not in config and "bfloat16" not in config:
+        _warn_of_no_scaling("`fp16` block")
+    return Identity()
+
+
+def _deepspeed_block(config: Settings) -> Rule:
     enabled = config.get("enabled", check=checks.flag, default=True)
     static = config.get("loss_scale", check=_zero_or_scale, default=None)
     scale = 2.0 ** config.get("initial_scale_power", check=checks.exponent, default=16)
@@ -241,7 +288,7 @@ def _deepspeed(config: Settings) -> Rule:
         min_scale=floor,
     )
     config.ignore("auto_cast", "fp16_master_weights_and_grads", "fp16_opt_level", "opt_level")
-    config.refuse_unknown("deepspeed fp16")
+    config.refuse_typos("deepspeed fp16")
     if not enabled:
         return Identity()
     return rule if static is None else Static(scale=static)
@@ -257,5 +304,6 @@ DIALECTS: Mapping[str, Callable[[Settings], Rule]] = {
     "openseq2seq": _openseq2seq,
     "paddle": _paddle,
     "paddle_fluid": _paddle_fluid,
+    "paddle_grad_scaler": _paddle_grad_scaler,
     "torch": _torch,
 }

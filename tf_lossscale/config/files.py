@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from tf_lossscale.config.text import decode
+from tf_lossscale.rules import checks
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -19,6 +20,11 @@ _OTHER_FORMATS = (".py", ".yaml", ".yml")
 _STRING = r'("(?:\\.|[^"\\\n])*"?)'
 _COMMENT = re.compile(_STRING + r"|(?://|#).*|/\*[\s\S]*?(?:\*/|\Z)")
 _TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[\]}])")
+
+# The TOML parser's time and memory grow with the square of a key's parts.
+_MAX_KEY_PARTS = 32
+_KEY_PART = r"""[ \t]*(?:[\w-]+|"(?:\\.|[^"\\\n])*"|'[^'\n]*')[ \t]*"""
+_DEEP_KEY = re.compile(rf"(?:\.{_KEY_PART}){{{_MAX_KEY_PARTS}}}")
 
 
 def read_text(path: pathlib.Path) -> str:
@@ -41,7 +47,13 @@ def parse(text: str, suffix: str) -> Any:
     # DeepSpeed allows comments and trailing commas, so its users' files have them.
     strict = _TRAILING_COMMA.sub(_blank, _COMMENT.sub(_blank, text))
     # No TOML document starts with a brace, so a wrong or missing suffix does no harm.
-    is_json = strict.lstrip().startswith("{") or suffix.lower() == ".json"
+    is_json = strict.lstrip().startswith("{") or (suffix.lower() == ".json" and strict.strip())
+    if not is_json and (deep := _DEEP_KEY.search(text)):
+        line = text.count("\n", 0, deep.start()) + 1
+        raise ValueError(
+            f"A dotted key may have at most {_MAX_KEY_PARTS} parts, but one at line {line} has "
+            "more. Is it the right file?"
+        )
     try:
         return json.loads(strict, object_pairs_hook=_unique) if is_json else tomllib.loads(text)
     except json.JSONDecodeError as error:
@@ -49,7 +61,7 @@ def parse(text: str, suffix: str) -> Any:
         raise ValueError(f"Not valid JSON: {error.msg} ({where}).") from None
     except tomllib.TOMLDecodeError as error:
         last_line = f"at line {len(text.splitlines())}, the end of the file"
-        reason = str(error).replace("at end of document", last_line)
+        reason = checks.shortened(str(error).replace("at end of document", last_line), 200)
         hint = ' A power needs quotes: "2**15".' if re.search(r"= *[\d.]+ *(\*\*|\^)", text) else ""
         raise ValueError(f"Not valid TOML: {reason}.{hint}") from None
     except RecursionError:
@@ -77,5 +89,5 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         if mapping.setdefault(key, value) is not value and mapping[key] != value:
-            raise ValueError(f"`{key}` is given twice. Keep only one of them.")
+            raise ValueError(f"`{checks.shortened(key)}` is given twice. Keep only one of them.")
     return mapping

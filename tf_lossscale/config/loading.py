@@ -41,7 +41,8 @@ def load_rule(name_or_path: str | os.PathLike[str], dialect: str | None = None) 
         ValueError: The name is unknown, or the file is broken or has a bad setting.
     """
     if not isinstance(name_or_path, str | os.PathLike):
-        raise TypeError(f"load_rule takes a preset's name or a path, but got {name_or_path!r}.")
+        shown = checks.quoted(name_or_path)
+        raise TypeError(f"load_rule takes a preset's name or a path, but got {shown}.")
     path = pathlib.Path(name_or_path).expanduser()
     if isinstance(name_or_path, str):
         presets = _presets()
@@ -49,12 +50,14 @@ def load_rule(name_or_path: str | os.PathLike[str], dialect: str | None = None) 
             return registered_rules()[name]()
         if name := find(name_or_path, presets):
             path = presets[name]
-        elif not (path.suffix or len(path.parts) > 1 or path.is_file()):
+        elif not (path.suffix or len(path.parts) > 1 or os.path.isfile(path)):
             raise checks.unknown("rule or preset", name_or_path, preset_names())
     text = ""
     try:
         text = files.read_text(path)
         mapping = files.parse(text, path.suffix)
+        if mapping == {}:
+            raise ValueError("The file has no settings, so it does not say how to scale the loss.")
         says_whose = any(key in Settings(mapping) for key in ("rule", "dialect"))
         return rule_from_config(mapping, None if says_whose else dialect)
     except (TypeError, ValueError) as error:
@@ -74,6 +77,7 @@ def as_rule(rule: RuleLike, dialect: str | None = None) -> Rule:
     if isinstance(rule, str | os.PathLike):
         return load_rule(rule, dialect)
     hint = f" Did you mean {rule.__name__}()?" if isinstance(rule, type) else ""
+    shown = checks.quoted(rule)
     raise TypeError(
-        f"A rule must be a Rule, a preset's name, a path or a number, but is {rule!r}.{hint}"
+        f"A rule must be a Rule, a preset's name, a path or a number, but is {shown}.{hint}"
     )

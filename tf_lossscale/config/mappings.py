@@ -7,7 +7,7 @@ from typing import Any
 
 from tf_lossscale.config.dialects import DIALECTS
 from tf_lossscale.config.settings import Settings, choose, literal
-from tf_lossscale.rules import Rule
+from tf_lossscale.rules import Rule, checks
 from tf_lossscale.rules.base import registered_rules
 
 
@@ -21,28 +21,38 @@ def rule_from_config(mapping: Mapping[str, Any], dialect: str | None = None) -> 
 
     Raises:
         TypeError: A value is of the wrong type.
-        ValueError: A name or a key is unknown, or a value is out of range.
+        ValueError: A name or one of our own keys is unknown, or a value is out of range. In a
+            dialect, a scaling key is misspelt, or there are keys but no scaling key.
     """
     config = Settings(mapping)
     if "rule" in config:
         if dialect is not None:
             raise ValueError(
                 f"`{config.spelling('rule')}` marks a config in our own keys, but the dialect "
-                f"{dialect!r} was asked for. Leave out one of them."
+                f"{checks.quoted(dialect)} was asked for. Leave out one of them."
             )
         return _from_own_keys(config)
-    names = [name for name in (dialect, config.raw("dialect")) if name is not None]
-    dialects = {choose("dialect", name, DIALECTS) for name in names}
-    if len(dialects) > 1:
-        raise ValueError(f"The config's dialect is {names[1]!r}, but {dialect!r} was asked for.")
+    names = [name for name in (dialect, config.peek("dialect")) if name is not None]
+    dialects = [choose("dialect", name, DIALECTS) for name in names]
+    if len(set(dialects)) > 1:
+        asked, own = dialects
+        raise ValueError(f"The config's dialect is {own!r}, but {asked!r} was asked for.")
     if dialects:
-        return DIALECTS[dialects.pop()](config)
-    if isinstance(config.raw("fp16"), Mapping):
-        return DIALECTS["deepspeed"](config)
+        return _from_dialect(config.without("dialect"), dialects[0])
+    if isinstance(config.peek("fp16"), Mapping):
+        return _from_dialect(config, "deepspeed")
     raise ValueError(
         f"The config does not say whose keys it has. Add `rule` ({', '.join(registered_rules())}) "
         f"or `dialect` ({', '.join(DIALECTS)})."
     )
+
+
+def _from_dialect(config: Settings, dialect: str) -> Rule:
+    """Reads another system's config, which may hold any number of keys that are not ours."""
+    rule = DIALECTS[dialect](config)
+    config.refuse_typos(dialect)
+    config.refuse_unrelated(dialect)
+    return rule
 
 
 def _from_own_keys(config: Settings) -> Rule:

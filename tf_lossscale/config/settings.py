@@ -1,22 +1,15 @@
 """Keys and values as people write them."""
 
-import difflib
 import math
 import re
-import reprlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from tf_lossscale.config.misspellings import fold, is_a_scaling_key, meant
 from tf_lossscale.rules import checks
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
-_POWER = re.compile(r"(\d+\.?\d*)\s*(?:\*\*|\^)\s*(?:([-+]?\d+)|\(\s*([-+]?\d+)\s*\))")
-_TYPO_SIMILARITY = 0.88
-
-
-def fold(name: object) -> str:
-    """Returns what is left of a name without letter case, spaces, dashes and underscores."""
-    return re.sub(r"[\s_-]", "", str(name)).lower()
+_POWER = re.compile(r"(\d+(?:\.\d*)?)\s*(?:\*\*|\^)\s*(?:([-+]?\d+)|\(\s*([-+]?\d+)\s*\))")
 
 
 def find(name: object, known: Iterable[str]) -> str | None:
@@ -28,7 +21,8 @@ def find(name: object, known: Iterable[str]) -> str | None:
 def choose(kind: str, name: object, known: Collection[str]) -> str:
     """Returns the member of `known` that `name` spells, or raises with the nearest."""
     if not isinstance(name, str):
-        raise TypeError(f"The {kind} must be one of {', '.join(sorted(known))}, but is {name!r}.")
+        listed = ", ".join(sorted(known))
+        raise TypeError(f"The {kind} must be one of {listed}, but is {checks.quoted(name)}.")
     found = find(name, known)
     if found is None:
         raise checks.unknown(kind, name, known)
@@ -56,29 +50,44 @@ class Settings:
     def __init__(self, mapping: object, what: str = "A rule's config") -> None:
         """Takes a mapping; `what` names it if it is something else."""
         if not isinstance(mapping, Mapping):
-            shown = reprlib.repr(mapping)
+            shown = checks.quoted(mapping)
             raise TypeError(f"{what} must be a mapping of keys to values, but is {shown}.")
         self._entries = dict(mapping)
+        self._spellings: dict[str, list[Any]] = {}
+        for key in self._entries:
+            self._spellings.setdefault(fold(key), []).append(key)
         self._asked: list[str] = []
+        self._ignored: list[str] = []
 
     def __contains__(self, key: str) -> bool:
         """Returns whether the user gave `key`."""
-        return any(fold(written) == fold(key) for written in self._entries)
+        return fold(key) in self._spellings
 
-    def spelling(self, *keys: str) -> str:
-        """Returns the user's spelling of a setting that goes by any of `keys`."""
-        folded = {fold(key) for key in keys}
-        written = [key for key in self._entries if fold(key) in folded]
+    def _written(self, keys: tuple[str, ...]) -> Any:
+        written = [one for key in keys for one in self._spellings.get(fold(key), ())]
         if len(written) > 1:
+            first, second = (checks.shortened(str(key)) for key in written[:2])
             raise ValueError(
-                f"`{written[0]}` and `{written[1]}` are the same setting. Keep only one of them."
+                f"`{first}` and `{second}` are the same setting. Keep only one of them."
             )
         return written[0] if written else keys[0]
+
+    def spelling(self, *keys: str) -> str:
+        """Returns the user's spelling, for a message, of a setting that goes by any of `keys`."""
+        return checks.shortened(str(self._written(keys)))
 
     def raw(self, *keys: str, default: Any = None) -> Any:
         """Returns a setting as it was written, and notes its keys as known."""
         self._asked += keys
-        return self._entries.get(self.spelling(*keys), default)
+        return self._entries.get(self._written(keys), default)
+
+    def peek(self, key: str) -> Any:
+        """Returns a setting as it was written, without noting its key as known."""
+        return self._entries.get(self._written((key,)))
+
+    def without(self, key: str) -> "Settings":
+        """Returns the other settings."""
+        return Settings({k: v for k, v in self._entries.items() if fold(k) != fold(key)})
 
     def get(self, *keys: str, check: checks.Check, default: Any) -> Any:
         """Returns a checked setting. Null and "auto" ask for the default."""
@@ -98,20 +107,49 @@ class Settings:
         return Settings({} if nested is None else nested, f"`{self.spelling(key)}`")
 
     def ignore(self, *keys: str) -> None:
-        """Notes keys as known that have no bearing on the scale."""
-        self._asked += keys
+        """Notes keys as the system's own that have no bearing on the scale."""
+        self._ignored += keys
 
     def refuse_unknown(self, kind: str) -> None:
         """Raises for any key that was never asked for."""
         for key in self._unknown():
             raise checks.unknown(f"{kind} key", key, set(self._asked))
 
-    def refuse_typos(self, kind: str) -> None:
-        """Raises only for near misses, for a config that also holds unrelated keys."""
-        asked = [fold(key) for key in self._asked]
+    def refuse_typos(self, kind: str, unread: Iterable[str] = ()) -> None:
+        """Raises only for a key that was meant to set the scale, such as one of `unread`."""
+        folded = {fold(key) for key in unread}
         for key in self._unknown():
-            if difflib.get_close_matches(fold(key), asked, cutoff=_TYPO_SIMILARITY):
-                raise checks.unknown(f"{kind} key", key, set(self._asked))
+            right = meant(key, self._asked)
+            if right or is_a_scaling_key(key) or fold(key) in folded:
+                raise checks.unknown(f"{kind} key", key, set(self._asked), right)
+
+    def refuse_unrelated(self, kind: str) -> None:
+        """Raises if there are settings, but all of them would be passed over."""
+        unknown = self._unknown()
+        if not unknown or any(key in self for key in [*self._asked, *self._ignored]):
+            return
+        block = _block_with_scaling_keys(self._entries)
+        advice = (
+            f"`{checks.shortened(block)}` has such keys: give that block alone."
+            if block
+            else "Is it the right file, and the right dialect?"
+        )
+        raise ValueError(
+            f"The config has none of {kind}'s scaling keys ({', '.join(sorted(set(self._asked)))})"
+            f". {advice}"
+        )
 
     def _unknown(self) -> list[Any]:
-        return [key for key in self._entries if find(key, self._asked) is None]
+        known = {fold(key) for key in [*self._asked, *self._ignored]}
+        return [key for key in self._entries if fold(key) not in known]
+
+
+def _block_with_scaling_keys(mapping: Mapping[Any, Any], depth: int = 3) -> str | None:
+    """Returns the dotted name of the first nested mapping that holds a scaling key."""
+    for name, value in mapping.items():
+        if depth and isinstance(value, Mapping):
+            if any(map(is_a_scaling_key, value)):
+                return str(name)
+            if inner := _block_with_scaling_keys(value, depth - 1):
+                return f"{name}.{inner}"
+    return None

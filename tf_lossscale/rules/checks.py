@@ -16,8 +16,22 @@ from tf_lossscale.rules.arithmetic import LARGEST_SCALE, SMALLEST_SCALE
 Check = Callable[[str, Any], Any]
 
 
+_LONGEST_QUOTE = 80
+
+
+def shortened(text: str, limit: int = _LONGEST_QUOTE) -> str:
+    """Returns `text` for a message, without its middle if it is longer than `limit`."""
+    half = (limit - len("...")) // 2
+    return text if len(text) <= limit else f"{text[:half]}...{text[-half:]}"
+
+
+def quoted(value: object) -> str:
+    """Returns a `repr` that is short enough for a message, however large the value."""
+    return shortened(repr(value) if isinstance(value, str) else reprlib.repr(value))
+
+
 def _complaint(name: str, value: object, allowed: str) -> str:
-    return f"`{name}` must be {allowed}, but is {reprlib.repr(value)}."
+    return f"`{name}` must be {allowed}, but is {quoted(value)}."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,9 +100,10 @@ def ordered(*settings: tuple[str, float | None]) -> None:
             )
 
 
-def unknown(kind: str, name: object, known: Iterable[str]) -> ValueError:
-    """Returns the error for a name that is not among `known`, suggesting the nearest."""
+def unknown(kind: str, name: object, known: Iterable[str], meant: str | None = None) -> ValueError:
+    """Returns the error for a name that is not among `known`, suggesting `meant` or the nearest."""
     choices = sorted(known)
     nearest = difflib.get_close_matches(str(name).lower(), choices, n=1, cutoff=0.5)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return ValueError(f"Unknown {kind} {name!r}.{hint} Known: {', '.join(choices) or 'none'}.")
+    hint = f" Did you mean {meant or nearest[0]!r}?" if meant or nearest else ""
+    listed = ", ".join(choices) or "none"
+    return ValueError(f"Unknown {kind} {quoted(name)}.{hint} Known: {listed}.")
