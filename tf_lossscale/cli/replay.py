@@ -1,7 +1,9 @@
 """`tf-lossscale replay`: rules compared on a trace."""
 
 import math
+import sys
 import textwrap
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -39,11 +41,14 @@ def run(
         choose("dialect", dialect, DIALECTS)
     figure = None if plot is None else figure_for(plot, "--plot", "plot")
     names = [n for given in rules for n in (preset_names() if given.lower() == "all" else [given])]
-    loaded = {name: as_rule(name, dialect) for name in names}
-    if path is None:
+    with warnings.catch_warnings(record=True) as doubts:
+        warnings.simplefilter("always", UserWarning)
+        loaded = {name: as_rule(name, dialect) for name in names}
+        traces = {} if path is None else {path: read_trace(path)}
+    for doubt in doubts:
+        print(f"Warning: {doubt.message}", file=sys.stderr)
+    if simulate:
         traces = {name: simulation.simulate(name, steps, seed) for name in workloads}
-    else:
-        traces = {path: read_trace(path)}
 
     panels = {}
     for title, trace in traces.items():

@@ -9,7 +9,7 @@ from typing import Any
 from tf_lossscale.report import fetch
 from tf_lossscale.scaler import LossScaler
 
-_HEADER = "step,scale,amax,outcome\n"
+_HEADER = b"step,scale,amax,outcome\n"
 
 
 class TraceWriter:
@@ -25,18 +25,14 @@ class TraceWriter:
         with self._path.open("a+b") as file:
             file.seek(0)
             first_line = file.readline(len(_HEADER) + 1)
-            if not first_line:
-                file.write(_HEADER.encode())
-            elif first_line.rstrip() != _HEADER.rstrip().encode():
+            # A run that was killed may have left any part of the header, or none.
+            if _HEADER.startswith(first_line):
+                file.write(_HEADER[len(first_line) :])
+            elif first_line.rstrip() != _HEADER.rstrip():
                 raise ValueError(
                     f"{self._path} exists and is not a trace: its first line is not "
-                    f"{_HEADER.strip()!r}. Choose another path."
+                    f"{_HEADER.decode().strip()!r}. Choose another path."
                 )
-            else:
-                # A run that was killed may have left half a row, which must not swallow ours.
-                file.seek(-1, os.SEEK_END)
-                if file.read(1) != b"\n":
-                    file.write(b"\n")
 
     def write(self, scaler: LossScaler, session: Any = None) -> None:
         """Adds a row for the latest step, unless it has one. Call it outside `tf.function`."""
@@ -48,5 +44,9 @@ class TraceWriter:
         outcome = "applied"
         if values["last_skip_step"] == step:
             outcome = "overflow" if values["last_skip_loss_finite"] else "non_finite_loss"
-        with self._path.open("a", encoding="ascii", newline="") as file:
-            file.write(f"{step},{values['last_scale']:.9g},{values['last_amax']:.9g},{outcome}\n")
+        row = f"{step},{values['last_scale']:.9g},{values['last_amax']:.9g},{outcome}\n"
+        with self._path.open("a+b") as file:
+            # A kill or a full disk may have left half a row, which must not swallow this one.
+            file.seek(max(file.tell() - 1, 0))
+            start = {b"": _HEADER, b"\n": b""}.get(file.read(1), b"\n")
+            file.write(start + row.encode())

@@ -7,17 +7,21 @@ import math
 import os
 import pathlib
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from tf_lossscale.config.settings import fold
+from tf_lossscale.config.misspellings import fold
 from tf_lossscale.config.text import decode
 from tf_lossscale.replay.trace import Trace
+from tf_lossscale.rules import checks
 
 _COLUMNS = {fold(name): name for name in ("step", "scale", "amax", "backward_amax", "outcome")}
 _OUTCOMES = {fold(name): name for name in ("applied", "overflow", "non_finite_loss")}
+_ANY_OUTCOME = re.compile("|".join(_OUTCOMES.values()), re.IGNORECASE)
+_WRITERS_COLUMNS = ["step", "scale", "amax", "outcome"]
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 100
 _END = "\N{END OF TRANSMISSION}"
@@ -33,18 +37,33 @@ class _LineError(ValueError):
 def read_trace(path: str | os.PathLike[str]) -> Trace:
     """Reads the column `amax`, and `step`, `scale`, `backward_amax` and `outcome` if present.
 
+    A row that was cut short, as by a kill, is left out with a warning.
+
     Raises:
         OSError: The file cannot be read.
         ValueError: Something in it cannot. The message gives the path and the line.
     """
     text = decode(pathlib.Path(path).read_bytes())
     try:
-        return _parse(text)
+        trace, torn = _parse(text)
     except ValueError as error:
         raise ValueError(f"{path}, {error}") from None
+    if torn:
+        warnings.warn(f"{path}: {_left_out(torn)}", stacklevel=2)
+    return trace
 
 
-def _parse(text: str) -> Trace:
+def _left_out(torn: list[int]) -> str:
+    lines = checks.shortened(", ".join(map(str, torn)))
+    rows = f"the row at line {lines}" if len(torn) == 1 else f"{len(torn)} rows, at lines {lines}"
+    return (
+        f"left out {rows}, as cut short. A whole row has a value in each column and, if its "
+        "last value is a number, a line break after it."
+    )
+
+
+def _parse(text: str) -> tuple[Trace, list[int]]:
+    """Returns the trace, and the lines of the rows that were cut short."""
     file = io.StringIO(text)
     header_line, delimiter, header = _find_header(file)
     names = [_COLUMNS.get(fold(cell)) for cell in header]
@@ -55,7 +74,16 @@ def _parse(text: str) -> Trace:
     lines: list[int] = []
     cells: dict[str, list[str]] = {name: [] for name in names if name}
     columns = [(at, cells[name]) for at, name in enumerate(names) if name]
+    torn: list[int] = []
+    last_read = columns[-1][0], list(cells)[-1]
+    open_line = None if text.endswith("\n") else text.count("\n") + 1
+    # Only in a trace that `TraceWriter` has continued do rows follow a torn one.
+    may_be_continued = names == _WRITERS_COLUMNS
+    has_outcomes = "outcome" in cells and _ANY_OUTCOME.search(text) is not None
     for line, row in _rows(file, delimiter, header, header_line):
+        if (may_be_continued or line == open_line) and _is_torn(row, last_read, has_outcomes):
+            torn.append(line)
+            continue
         if len(row) <= columns[-1][0] or "".join(row[len(header) :]).strip():
             raise _LineError(
                 line, f"the header has {len(header)} columns, but this row has {len(row)}."
@@ -64,7 +92,9 @@ def _parse(text: str) -> Trace:
         for at, column in columns:
             column.append(row[at])
     if not lines:
-        raise _LineError(header_line, "no steps follow the header.")
+        raise _LineError(
+            header_line, f"no steps follow the header{'; ' + _left_out(torn) if torn else '.'}"
+        )
     cells = {name: c for name, c in cells.items() if name == "amax" or any(map(str.strip, c))}
     sizes = [name for name in ("amax", "backward_amax") if name in cells]
 
@@ -78,7 +108,7 @@ def _parse(text: str) -> Trace:
 
     def refusal(name: str, row: int, allowed: str) -> ValueError:
         return _LineError(
-            lines[row], f"{name} is {cells[name][row][:40]!r}, but must be {allowed}."
+            lines[row], f"{name} is {checks.quoted(cells[name][row])}, but must be {allowed}."
         )
 
     def require(name: str, good: np.ndarray, allowed: str) -> None:
@@ -113,7 +143,22 @@ def _parse(text: str) -> Trace:
     if "step" in table:
         step = table["step"]
         require("step", np.isfinite(step) & (step == np.floor(step)), "a whole number")
-    return Trace(**table, bad_loss=None if outcome is None else outcome == "non_finite_loss")
+    return Trace(**table, bad_loss=None if outcome is None else outcome == "non_finite_loss"), torn
+
+
+def _is_torn(row: list[str], last_read: tuple[int, str], has_outcomes: bool) -> bool:
+    """Whether a row that nothing vouches for may have lost some of a value that we read."""
+    at, name = last_read
+    if len(row) != at + 1:
+        return len(row) <= at
+    if name != "outcome":
+        return True  # Any number may be the start of a longer one.
+    if row[-1] in _OUTCOMES.values():
+        return False
+    # After a power cut, a file may end in zero bytes.
+    start = fold(row[-1].rstrip("\0"))
+    is_part = start not in _OUTCOMES and any(whole.startswith(start) for whole in _OUTCOMES)
+    return is_part and (has_outcomes or bool(start))
 
 
 def _find_header(file: io.StringIO) -> tuple[int, str, list[str]]:
