@@ -1,16 +1,22 @@
 """The command as a user runs it."""
 
 import os
+import re
 import subprocess
 import sys
 import types
+from pathlib import Path
+from xml.etree import ElementTree
 
+import matplotlib
 import pytest
 import sklearn.datasets
+from frameworks import HAS_ESTIMATOR
 
 import tf_lossscale as tfls
 from tf_lossscale.cli.main import main
 from tf_lossscale.config import preset_names
+from tf_lossscale.replay.extras import packages_of
 
 _PNG = b"\x89PNG"
 
@@ -48,6 +54,24 @@ def test_replay_scores_each_rule_and_explains_the_gaps(capsys):
 def test_a_bare_plot_flag_has_a_file_of_its_own(tmp_path, arguments):
     assert main(["replay", *arguments.split()]) == 0
     assert (tmp_path / "replay.png").read_bytes().startswith(_PNG)
+
+
+def test_names_stay_text_in_the_picture(tmp_path):
+    names = ["run_$lr_$bs.toml", "_$a$.toml", r"<b>&\$.toml"]
+    for name in names:
+        (tmp_path / name).write_text('rule = "static"')
+    (tmp_path / "run.csv").rename("$x^$.csv")
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        assert main(["replay", "$x^$.csv", "--plot=p.svg", f"--rules={','.join(names)}"]) == 0
+    texts = {node.text for node in ElementTree.parse("p.svg").findall(".//{*}text")}
+    assert {"$x^$.csv", *(f"{name} (2 skipped)" for name in names)} <= texts
+
+
+def test_replay_warns_of_a_torn_row_in_one_line(capsys, tmp_path):
+    (tmp_path / "run.csv").write_text("step,amax\n1,1\n2,0.")
+    assert main(["replay", "run.csv", "--rules=1"]) == 0
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("Warning: run.csv: left out the row at line 3")
 
 
 def test_replay_tells_of_missing_and_repeated_steps(capsys, tmp_path):
@@ -102,17 +126,29 @@ def test_bad_input_gets_one_line_and_a_failure(capsys, arguments, message):
 
 
 @pytest.mark.parametrize(
-    ("module", "arguments", "extra"),
+    ("module", "arguments", "package"),
     [
-        ("matplotlib.figure", "replay run.csv --rules=1 --plot=run.png", "plot"),
-        ("tensorflow_probability", "replay --simulate", "simulate"),
-        ("sklearn.datasets", "demo", "demo"),
+        ("matplotlib.figure", "replay run.csv --rules=1 --plot=run.png", "matplotlib"),
+        ("tensorflow_probability", "replay --simulate", "tensorflow-probability"),
+        ("sklearn.datasets", "demo", "scikit-learn"),
     ],
 )
-def test_a_missing_extra_is_named(capsys, monkeypatch, module, arguments, extra):
+def test_a_missing_package_is_named_as_an_index_has_it(
+    capsys, monkeypatch, module, arguments, package
+):
     monkeypatch.setitem(sys.modules, module, None)
     assert main(arguments.split()) == 2
-    assert f"pip install 'tf-lossscale[{extra}]'" in capsys.readouterr().err
+    command = capsys.readouterr().err.partition("pip install ")[2]
+    assert package in command
+    assert "lossscale" not in command
+
+
+@pytest.mark.parametrize("extra", ["demo", "plot", "simulate"])
+def test_the_advice_installs_what_the_extra_does(extra):
+    project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
+    listed = re.findall(r'"([\w-]+)', re.search(rf"^{extra} = .*", project, re.MULTILINE)[0])
+    advised = [re.match(r"[\w-]+", package)[0] for package in packages_of(extra)]
+    assert advised == [name for name in listed if not (HAS_ESTIMATOR and name == "tf-keras")]
 
 
 @pytest.mark.parametrize(
@@ -151,13 +187,24 @@ def test_doctor_fails_on_a_backend_that_does_not_exist(capsys, monkeypatch):
     assert "Set it to auto, fused or stock" in capsys.readouterr().out
 
 
-def test_the_module_answers_bad_input_with_one_line():
+def _run_the_module(*arguments, level=None):
     environment = {**os.environ, "PYTHONPATH": os.path.dirname(tfls.__path__[0])}
     environment.pop("TF_CPP_MIN_LOG_LEVEL", None)
-    command = [sys.executable, "-m", "tf_lossscale", "replay", "none.csv"]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    environment |= {} if level is None else {"TF_CPP_MIN_LOG_LEVEL": level}
+    command = [sys.executable, "-m", "tf_lossscale", *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def test_the_module_answers_bad_input_with_one_line():
+    result = _run_the_module("replay", "none.csv")
     assert result.returncode == 2
     assert result.stderr == "tf-lossscale: none.csv: No such file or directory.\n"
+
+
+def test_doctor_hides_tensorflows_messages_unless_asked():
+    quiet = _run_the_module("doctor")
+    assert (quiet.returncode, quiet.stderr) == (0, "")
+    assert "XLA" in _run_the_module("doctor", level="0").stderr
 
 
 def test_demo_trains_three_ways_and_draws(capsys, monkeypatch):

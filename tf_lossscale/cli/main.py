@@ -28,6 +28,7 @@ _USERS_ERRORS = (
     ValueError,
     tf.errors.OpError,
 )
+_LONGEST_MESSAGE = 2000
 _DEFAULT_PLOT = "replay.png"
 
 
@@ -155,7 +156,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message = str(error)
         if isinstance(error, OSError) and error.filename:
             message = f"{error.filename}: {error.strerror}."
-        print(f"{_PROGRAM}: {' '.join(message.split())}", file=sys.stderr)
+        line = checks.shortened(" ".join(message.split()), _LONGEST_MESSAGE)
+        print(f"{_PROGRAM}: {line}", file=sys.stderr)
         return _BAD_INPUT
     except KeyboardInterrupt:
         return 130

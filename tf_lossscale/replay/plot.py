@@ -7,8 +7,13 @@ import numpy as np
 
 from tf_lossscale.replay.engine import Replay
 from tf_lossscale.replay.trace import FLOAT16_OVERFLOW
+from tf_lossscale.rules import checks
 
 _MOST_POINTS = 4000
+# A longer name would leave the axes no room.
+_LONGEST_NAME = 50
+# Matplotlib reads what stands between two dollar signs as mathematics.
+_AS_TEXT = {"parse_math": False, "usetex": False}
 
 
 def draw(figure: Any, panels: Mapping[str, Mapping[str, Replay]]) -> None:
@@ -24,12 +29,20 @@ def draw(figure: Any, panels: Mapping[str, Mapping[str, Replay]]) -> None:
         # A long trace is drawn in bins, each at its lowest limit, since that is what overflows.
         bins = np.arange(0, len(steps), -(-len(steps) // _MOST_POINTS))
         limit = np.fmin.reduceat(np.log2(FLOAT16_OVERFLOW / largest), bins)
-        axes.plot(steps[bins], limit, color="0.75", linewidth=0.5, label="overflow limit")
+        lines = axes.plot(steps[bins], limit, color="0.75", linewidth=0.5)
+        labels = ["overflow limit"]
         for name, result in replays.items():
             bits = np.log2(result.scale)
-            label = f"{name} ({result.skipped_steps} skipped)"
-            (line,) = axes.step(steps[bins], bits[bins], where="post", label=label)
+            (line,) = axes.step(steps[bins], bits[bins], where="post")
             axes.plot(steps[result.skipped], bits[result.skipped], "x", color=line.get_color())
-        axes.set_title(title, parse_math=False)
+            lines.append(line)
+            labels.append(
+                f"{checks.shortened(name, _LONGEST_NAME)} ({result.skipped_steps} skipped)"
+            )
+        axes.set_title(checks.shortened(title), **_AS_TEXT)
         axes.set(xlabel="step" if in_order else "row", ylabel="log2 of the scale")
-        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+        # A legend drops a label that starts with an underscore, so they are filled in afterwards.
+        blanks = [""] * len(lines)
+        legend = axes.legend(lines, blanks, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+        for text, label in zip(legend.get_texts(), labels, strict=True):
+            text.set(text=label, **_AS_TEXT)
