@@ -4,9 +4,12 @@ PYTHON ?= python3
 # Estimators need TensorFlow 2.15, and that needs Python 3.11 or older.
 PYTHON_TF215 ?= $(shell for p in $(PYTHON) python3.11 python3.10; do \
   $$p -c 'import sys; sys.exit(sys.version_info >= (3, 12))' 2>/dev/null && echo $$p && break; done)
+# The newest Python that TensorFlow has a wheel for.
+PYTHON_NEWEST ?= python3.14
 TENSORFLOWS ?= $(foreach minor,15 16 17 18 19 20 21 22,tensorflow==2.$(minor).*) tensorflow-cpu
 # Each worker holds a TensorFlow of its own, so more are not always faster.
 JOBS ?= 2
+TESTS ?= tests
 
 # Pinned, since a new release of any may judge the same code differently.
 LINTERS := clang-format==23.1.5 mypy==2.5.0 ruff==0.17.8
@@ -14,11 +17,13 @@ LINTERS := clang-format==23.1.5 mypy==2.5.0 ruff==0.17.8
 , := ,
 NEW := $(CURDIR)/.venv
 OLD := $(CURDIR)/.venv-tf2.15
+EDITABLE := $(CURDIR)/.venv-quick
 OTHER := $(CURDIR)/.venv-other
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 WHEEL = $$(echo dist/*.whl)
-SOURCES := pyproject.toml setup.py MANIFEST.in README.md \
-  $(shell find tf_lossscale configs kernels/core kernels/op kernels/flags.bzl -not -path '*__pycache__*')
+BUILD_INPUTS := pyproject.toml setup.py $(shell find kernels/core kernels/op kernels/flags.bzl)
+SOURCES := $(BUILD_INPUTS) MANIFEST.in README.md \
+  $(shell find tf_lossscale configs -not -path '*__pycache__*')
 
 # Runs in an empty folder, so that the tests import the installed wheel and not the checkout.
 pytest = folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && cd "$$folder" && \
@@ -29,17 +34,29 @@ PARALLEL := -n $(JOBS) --dist loadfile
 install = echo "Installing into $(notdir $(1)); TensorFlow takes a few minutes the first time" && \
   "$(1)/bin/python" $(PIP_INSTALL) "$(WHEEL)[$(2)]" $(3) && \
   "$(1)/bin/python" $(PIP_INSTALL) --force-reinstall --no-deps "$(WHEEL)"
+lint = "$(1)/bin/ruff" check . && "$(1)/bin/ruff" format --check . && "$(1)/bin/mypy" && \
+  $(MAKE) -C kernels format-check CLANG_FORMAT="$(1)/bin/clang-format"
+need_tf215 = test -n "$(PYTHON_TF215)" || \
+  { echo "make $@ needs Python 3.10 or 3.11: add PYTHON_TF215=/path/to/python3.11."; exit 1; }
 
 .SILENT:
-.PHONY: demo test test-newest test-tf2.15 lint bench stress installs layers horovod tensorflows clean
+.PHONY: demo quick test test-newest test-tf2.15 lint bench stress installs layers horovod tensorflows \
+  newest-python clean
 
 demo: .venv/.demo
 	.venv/bin/tf-lossscale demo
 
+# What says most for its time. A test in these paths stays out if it is marked `lengthy`.
+QUICK := tests/house tests/rules tests/config tests/replay tests/monitoring tests/test_scaler.py \
+  tests/checkpoints
+quick: .venv-quick/.installed
+	$(call lint,$(EDITABLE))
+	$(call pytest,$(EDITABLE),$(QUICK)) $(PARALLEL) -m "not lengthy"
+
 test: test-newest test-tf2.15
 
 test-newest: .venv/.test
-	$(call pytest,$(NEW),tests) $(PARALLEL)
+	$(call pytest,$(NEW),$(TESTS)) $(PARALLEL)
 
 ifeq ($(PYTHON_TF215),)
 test-tf2.15:
@@ -47,14 +64,11 @@ test-tf2.15:
 	@echo "It needs Python 3.10 or 3.11: run make test PYTHON_TF215=/path/to/python3.11."
 else
 test-tf2.15: .venv-tf2.15/.test
-	$(call pytest,$(OLD),tests) $(PARALLEL)
+	$(call pytest,$(OLD),$(TESTS)) $(PARALLEL)
 endif
 
 lint: .venv/.lint
-	.venv/bin/ruff check .
-	.venv/bin/ruff format --check .
-	.venv/bin/mypy
-	$(MAKE) -C kernels format-check CLANG_FORMAT="$(NEW)/bin/clang-format"
+	$(call lint,$(NEW))
 
 # The link puts the benchmarks on the path without the checkout's package, which has no kernel.
 bench: .venv/.test
@@ -73,6 +87,7 @@ layers: .venv/.test
 	$(call pytest,$(NEW),tests/slow/test_keras_sweep.py)
 
 horovod: dist/.built
+	$(need_tf215)
 	tests/slow/horovod.sh "$(PYTHON_TF215)" "$(WHEEL)"
 
 # The one wheel on each TensorFlow, with the tests that lean on TensorFlow's insides.
@@ -80,15 +95,26 @@ horovod: dist/.built
 PORTABILITY := tests/gradients/test_backend.py tests/graph_rewrite/test_rewrite_entry_points.py \
   tests/graph_rewrite/test_registered_rewrite.py tests/graph_rewrite/test_retargeting.py \
   tests/adapters/test_keras_wrappers.py
-tensorflows: dist/.built
-	set -e; for tensorflow in $(TENSORFLOWS); do \
+# Takes a Python and the packages to put beside the wheel.
+portability = $(1) -m venv --clear "$(OTHER)" && \
+  "$(OTHER)/bin/python" $(PIP_INSTALL) "$(WHEEL)" $(2) pytest pytest-xdist hypothesis && \
+  ($(call pytest,$(OTHER),$(PORTABILITY)) $(PARALLEL) -k "not (keras2 or keras_2)")
+tensorflows: newest-python
+	$(need_tf215)
+	for tensorflow in $(TENSORFLOWS); do \
 	  echo "== $$tensorflow"; \
 	  case $$tensorflow in *2.1[67].*) keras="keras<3.8";; *) keras=keras;; esac; \
-	  $(PYTHON_TF215) -m venv --clear "$(OTHER)"; \
-	  "$(OTHER)/bin/python" $(PIP_INSTALL) "$(WHEEL)" "$$tensorflow" "$$keras" pytest pytest-xdist hypothesis; \
-	  ($(call pytest,$(OTHER),$(PORTABILITY)) $(PARALLEL) -k "not (keras2 or keras_2)"); \
+	  $(call portability,$(PYTHON_TF215),"$$tensorflow" "$$keras") || exit 1; \
 	done
 	rm -rf "$(OTHER)"
+
+newest-python: dist/.built
+	if command -v $(PYTHON_NEWEST) >/dev/null; then \
+	  echo "== tensorflow on $$($(PYTHON_NEWEST) --version)"; \
+	  $(call portability,$(PYTHON_NEWEST),tensorflow) && rm -rf "$(OTHER)"; \
+	else \
+	  echo "Left out: $(PYTHON_NEWEST), which is not installed. Add PYTHON_NEWEST=/path/to/it."; \
+	fi
 
 clean:
 	rm -rf .venv .venv-* dist build *.egg-info
@@ -117,6 +143,13 @@ dist/.built: $(SOURCES) .venv/.created
 
 .venv/.lint: .venv/.test
 	.venv/bin/python $(PIP_INSTALL) $(LINTERS)
+	touch $@
+
+# Apart from .venv, whose tests must see the wheel. Only a change to the kernel rebuilds it.
+.venv-quick/.installed: $(BUILD_INPUTS)
+	echo "Installing into .venv-quick; TensorFlow takes a few minutes the first time"
+	$(PYTHON) -m venv .venv-quick
+	.venv-quick/bin/python $(PIP_INSTALL) -e ".[tensorflow,simulate,test]" $(LINTERS)
 	touch $@
 
 .venv-tf2.15/.test: dist/.built

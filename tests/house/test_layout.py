@@ -130,6 +130,15 @@ def test_the_core_imports_no_keras():
             assert not re.search(r"\btf\.keras\.\w", source), path
 
 
+def test_tests_mirror_the_folders_under_names_of_their_own():
+    tests = Path(__file__).parents[1]
+    folders = {path.partition("/")[0] for path in SOURCES if "/" in path} - {"_tf"}
+    assert [name for name in folders if not list((tests / name).rglob("test_*.py"))] == []
+    # pytest imports each by its bare name, so one of two namesakes would hide the other.
+    names = [path.name for path in tests.rglob("*.py") if path.name != "conftest.py"]
+    assert {name for name in names if names.count(name) > 1} == set()
+
+
 def test_importing_us_loads_nothing_optional():
     program = """
 import sys, tensorflow
