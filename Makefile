@@ -48,7 +48,7 @@ demo: .venv/.demo
 
 # What says most for its time. A test in these paths stays out if it is marked `lengthy`.
 QUICK := tests/house tests/rules tests/config tests/replay tests/monitoring tests/test_scaler.py \
-  tests/checkpoints
+  tests/checkpoints/test_goldens.py tests/checkpoints/test_released_files.py
 quick: .venv-quick/.installed
 	$(call lint,$(EDITABLE))
 	$(call pytest,$(EDITABLE),$(QUICK)) $(PARALLEL) -m "not lengthy"

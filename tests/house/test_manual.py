@@ -35,6 +35,7 @@ def program(page):
     return "\n".join(lines)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("page", [page for page in PAGES if program(page)], ids=lambda p: p.name)
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
