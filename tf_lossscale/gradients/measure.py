@@ -1,13 +1,15 @@
 """Checking and unscaling any nest of gradients."""
 
+import contextlib
 import functools
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tf_lossscale._tf.contexts import in_xla_context
 from tf_lossscale.gradients import backend, cast_folding, compiled, stock
+from tf_lossscale.gradients.grouping import Results, by_key
 from tf_lossscale.gradients.stats import GradientStats
 
 _TYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
@@ -54,31 +56,28 @@ def _checked_scale(scale: Any) -> tf.Tensor:
     return scale
 
 
-def _hints(ops: ModuleType, leaves: list[Any]) -> dict[str, set[int]]:
-    """What the compiled twin cannot see in bare tensors: whose length is the batch's."""
-    if ops is not compiled:
-        return {}
-    present = [leaf for leaf in leaves if leaf is not None]
-    return {"sparse": {i for i, leaf in enumerate(present) if isinstance(leaf, tf.IndexedSlices)}}
-
-
-def _measure(tensors: list[tf.Tensor], leaves: list[Any]) -> tf.Tensor:
-    if not tensors:
-        return tf.zeros([0])
+def _on_one_device(tensors: list[tf.Tensor], sparse: set[int], scale: tf.Tensor | None) -> Results:
     ops = backend.implementation()
-    if ops is stock:  # It would only cast again.
-        return stock.measure(tensors)
-    return ops.measure([cast_folding.source(t) for t in tensors], **_hints(ops, leaves))
+    if ops is stock:  # Given a cast's source, it would only cast again.
+        return ([], stock.measure(tensors)) if scale is None else stock.unscale(tensors, scale)
+    hints = {"sparse": sparse} if ops is compiled else {}
+    if scale is None:
+        return [], ops.measure([cast_folding.source(tensor) for tensor in tensors], **hints)
+    return cast_folding.unscale(functools.partial(ops.unscale, **hints), tensors, scale)
 
 
-def _unscale(
-    tensors: list[tf.Tensor], scale: tf.Tensor, leaves: list[Any]
-) -> tuple[list[tf.Tensor], tf.Tensor]:
-    ops = backend.implementation()
-    if ops is stock:
-        return stock.unscale(tensors, scale)
-    unscale = functools.partial(ops.unscale, **_hints(ops, leaves))
-    return cast_folding.unscale(unscale, tensors, scale)
+def _scan(leaves: list[Any], tensors: list[tf.Tensor], scale: tf.Tensor | None) -> Results:
+    """Measures each tensor on the device that holds it, and unscales it there if given a scale."""
+    sparse = [isinstance(leaf, tf.IndexedSlices) for leaf in leaves if leaf is not None]
+
+    def run(device: str, positions: list[int]) -> Results:
+        own_sparse = {index for index, at in enumerate(positions) if sparse[at]}
+        with tf.device(device) if device else contextlib.nullcontext():
+            return _on_one_device([tensors[at] for at in positions], own_sparse, scale)
+
+    devices = [""] * len(tensors) if in_xla_context() else [tensor.device for tensor in tensors]
+    unscaled, amaxes = by_key(devices, run) if tensors else ([], tf.zeros([0]))
+    return unscaled, _per_leaf(leaves, amaxes)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -90,8 +89,7 @@ def check_gradients(grads: Any) -> GradientStats:
             or float64.
     """
     leaves = tf.nest.flatten(grads)
-    amaxes = _measure(_tensors(leaves), leaves)
-    return GradientStats.from_per_tensor_amax(_per_leaf(leaves, amaxes))
+    return GradientStats.from_per_tensor_amax(_scan(leaves, _tensors(leaves), None)[1])
 
 
 def all_finite(grads: Any) -> tf.Tensor:
@@ -109,11 +107,8 @@ def unscale_gradients(grads: Any, scale: tf.Tensor | None) -> tuple[Any, Gradien
     leaves = tf.nest.flatten(grads)
     tensors = _tensors(leaves)
     used_scale = _checked_scale(1.0 if scale is None else scale)
-    if scale is None or not tensors:
-        unscaled, amaxes = [stock.widen(tensor) for tensor in tensors], _measure(tensors, leaves)
-    else:
-        unscaled, amaxes = _unscale(tensors, used_scale, leaves)
-    values = iter(unscaled)
+    unscaled, amaxes = _scan(leaves, tensors, None if scale is None else used_scale)
+    values = map(stock.widen, tensors) if scale is None else iter(unscaled)
     results = [None if leaf is None else _like(leaf, next(values)) for leaf in leaves]
-    stats = GradientStats.from_per_tensor_amax(_per_leaf(leaves, amaxes), scale=used_scale)
+    stats = GradientStats.from_per_tensor_amax(amaxes, scale=used_scale)
     return tf.nest.pack_sequence_as(grads, results), stats

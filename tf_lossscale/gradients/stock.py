@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
+from tf_lossscale.gradients.grouping import Results, by_key
 from tf_lossscale.gradients.peaks import magnitude, peak
 
 _FLOAT32 = np.finfo(np.float32)
@@ -21,13 +22,6 @@ def wide_type(dtype: tf.DType) -> tf.DType:
 def widen(tensor: tf.Tensor) -> tf.Tensor:
     """Half types as float32, others as they are."""
     return tf.cast(tensor, wide_type(tensor.dtype))
-
-
-def in_order(groups: Sequence[Sequence[int]], amaxes: Sequence[tf.Tensor]) -> tf.Tensor:
-    """One vector from several, where `amaxes[g][i]` belongs at position `groups[g][i]`."""
-    if len(groups) == 1:
-        return amaxes[0]
-    return tf.gather(tf.concat(list(amaxes), 0), np.argsort(np.concatenate(groups)))
 
 
 def _divider(scale: tf.Tensor, peaks: tf.Tensor, dtype: tf.DType) -> Callable[..., tf.Tensor]:
@@ -55,24 +49,17 @@ def _as_amax(magnitudes: tf.Tensor) -> tf.Tensor:
     return tf.stop_gradient(tf.where(tf.math.is_nan(magnitudes), np.nan, magnitudes))
 
 
-def _scan(
-    tensors: Sequence[tf.Tensor], scale: tf.Tensor | None
-) -> tuple[list[tf.Tensor], tf.Tensor]:
-    results = [widen(tensor) for tensor in tensors]
-    groups: dict[tf.DType, list[int]] = {}
-    for index, tensor in enumerate(results):
-        groups.setdefault(tensor.dtype, []).append(index)
-    amaxes = []
-    for dtype, group in groups.items():
-        peaks = tf.stack([peak(results[index]) for index in group])
-        magnitudes = magnitude(peaks, dtype)
-        if scale is not None:
-            divide = _divider(scale, peaks, dtype)
-            magnitudes = divide(magnitudes)
-            for index in group:
-                results[index] = divide(results[index])
-        amaxes.append(_as_amax(magnitudes))
-    return results, in_order(list(groups.values()), amaxes)
+def _scan(tensors: Sequence[tf.Tensor], scale: tf.Tensor | None) -> Results:
+    wide = [widen(tensor) for tensor in tensors]
+
+    def of_one_type(dtype: tf.DType, positions: list[int]) -> Results:
+        peaks = tf.stack([peak(wide[at]) for at in positions])
+        if scale is None:
+            return [], _as_amax(magnitude(peaks, dtype))
+        divide = _divider(scale, peaks, dtype)
+        return [divide(wide[at]) for at in positions], _as_amax(divide(magnitude(peaks, dtype)))
+
+    return by_key([tensor.dtype.base_dtype for tensor in wide], of_one_type)
 
 
 def measure(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
