@@ -1,0 +1,120 @@
+"""Where one GPU would run a graph's ops, read from the kernels that TensorFlow was built with."""
+
+import collections
+import dataclasses
+import functools
+
+import tensorflow as tf
+from tensorflow.python.framework import function_def_to_graph, kernels
+
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_BRANCHES = ("If", "StatelessIf")
+
+
+@functools.cache
+def _gpu_kernels():
+    by_op = collections.defaultdict(list)
+    registered = kernels.get_all_registered_kernels().kernel
+    for device in ("GPU", "DEFAULT"):
+        for kernel in registered:
+            if kernel.device_type == device and not kernel.label:
+                by_op[kernel.op].append(kernel)
+    assert by_op["Conv2D"], "These tests need the `tensorflow` wheel, which has GPU kernels."
+    return by_op
+
+
+def _kernel(op):
+    def allows(constraint):
+        value = op.get_attr(constraint.name)
+        dtypes = value if isinstance(value, list) else [value]
+        return all(one.as_datatype_enum in constraint.allowed_values.list.type for one in dtypes)
+
+    return next((k for k in _gpu_kernels()[op.type] if all(map(allows, k.constraint))), None)
+
+
+def _argument_at(op, arguments, position):
+    for argument in arguments:
+        if argument.type_list_attr:
+            position -= len(op.get_attr(argument.type_list_attr))
+        else:
+            position -= op.get_attr(argument.number_attr) if argument.number_attr else 1
+        if position < 0:
+            return argument.name
+    raise IndexError(position)
+
+
+def _on_host(op, arguments, position, dtype):
+    if op.type in (*_CALLS, "Placeholder"):
+        return dtype == tf.int32
+    kernel = _kernel(op)
+    return kernel is None or _argument_at(op, arguments, position) in kernel.host_memory_arg
+
+
+def _live(ends):
+    live, pending = set(), list(ends)
+    while pending:
+        if (op := pending.pop()) not in live:
+            live.add(op)
+            pending += [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+    return live
+
+
+@dataclasses.dataclass
+class Audit:
+    """What a step would do off the GPU.
+
+    Attributes:
+        without_kernel: The type of each op that has to run on the host, in any branch.
+        largest_copy: The most values in one copy to the host, in any branch; inf if unknown.
+        to_host: The tensors that are copied to the host when every `cond` is true.
+        to_device: Those that are then copied back.
+    """
+
+    without_kernel: list = dataclasses.field(default_factory=list)
+    largest_copy: float = 0
+    to_host: list = dataclasses.field(default_factory=list)
+    to_device: list = dataclasses.field(default_factory=list)
+
+
+def audit(graph, ends=None):
+    """Audits all that `ends` wait for: by default, a function's results and effects."""
+    found = Audit()
+    library = {f.signature.name: f for f in graph.as_graph_def().library.function}
+
+    def walk(ops, taken):
+        for op in ops:
+            if op.type != "Placeholder" and _kernel(op) is None:
+                found.without_kernel.append(op.type)
+            for tensor in op.outputs if op.type != "Const" else ():
+                if tensor.dtype not in (tf.resource, tf.string):
+                    note_copies(tensor, ops, taken)
+            for key, attribute in op.node_def.attr.items():
+                callee = library[attribute.func.name] if attribute.HasField("func") else None
+                if callee is not None and not callee.attr["_XlaMustCompile"].b:
+                    with graph.as_default():
+                        body = function_def_to_graph.function_def_to_graph(callee)
+                    walk(_live(_ends(body)), taken and key != "else_branch")
+
+    def note_copies(tensor, ops, taken):
+        op = tensor.op
+        made_on_host = _on_host(op, op.op_def.output_arg, tensor.value_index, tensor.dtype)
+        read_on_host = {
+            _on_host(reader, reader.op_def.input_arg, position, tensor.dtype)
+            for reader in ops.intersection(tensor.consumers())
+            for position, read in enumerate(reader.inputs)
+            # A branch's arguments go where its own ops want them.
+            if read is tensor and (position == 0 or reader.type not in _BRANCHES)
+        }
+        if not made_on_host and True in read_on_host:
+            size = tensor.shape.num_elements()
+            found.largest_copy = max(found.largest_copy, float("inf") if size is None else size)
+            found.to_host += [tensor.name] * taken
+        if made_on_host and False in read_on_host:
+            found.to_device += [tensor.name] * taken
+
+    walk(_live(_ends(graph) if ends is None else ends), True)
+    return found
+
+
+def _ends(function_graph):
+    return [*(tensor.op for tensor in function_graph.outputs), *function_graph.control_outputs]
