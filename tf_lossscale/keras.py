@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
@@ -39,6 +39,10 @@ class LossScaleOptimizer(KerasWrapper, NestsInCheckpoint, keras.optimizers.LossS
 
     _keras = keras
     _calls = ("scale_loss", "apply")
+    _other_calls: ClassVar = {
+        "get_scaled_loss": "Call `scale_loss`.",
+        "get_unscaled_gradients": "After `scale_loss`, `apply` unscales the gradients itself.",
+    }
 
     @property
     def variables(self) -> list[Any]:
@@ -92,11 +96,11 @@ class LossScaleOptimizer(KerasWrapper, NestsInCheckpoint, keras.optimizers.LossS
             for at, (grad, variable) in enumerate(zip(grads, variables, strict=False))
             if getattr(variable, "overwrite_with_gradient", False)
         }
-        grads, stats = wrapping.handover.unscale(
-            [None if at in values else grad for at, grad in enumerate(grads)]
+        grads, stats = wrapping.handover.unscale_and_finish(
+            [None if at in values else grad for at, grad in enumerate(grads)], variables
         )
         grads = [values.get(at, grad) for at, grad in enumerate(grads)]
-        wrapping.handover.finish(grads, variables)
+        self._note_model()
         wrapping.apply(
             grads,
             variables,

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-import gc
 import importlib
-import itertools
+import inspect
+import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import tensorflow as tf
 
-from tf_lossscale._tf.checkpoints import AddsToCheckpoint
-from tf_lossscale._tf.optimizers import build_legacy_optimizer, legacy_gradients
+from tf_lossscale._tf.callers import caller_of_type
+from tf_lossscale._tf.checkpoints import KeepsLegacySlots
+from tf_lossscale._tf.optimizers import (
+    build_legacy_optimizer,
+    is_legacy,
+    legacy_gradients,
+    own_aggregation,
+)
 from tf_lossscale.adapters.keras_monitor import LOG_KEYS, KerasMonitor
 from tf_lossscale.adapters.keras_wrapper import KerasWrapper
 from tf_lossscale.adapters.wrapping import refuse_cross_replica
@@ -20,6 +26,8 @@ from tf_lossscale.step import optimizers
 __all__ = ["LossScaleMonitor", "LossScaleOptimizer"]
 
 _plain = tf.autograph.experimental.do_not_convert
+# The two ways of telling an optimizer that gradients are summed already.
+_AGGREGATE, _SKIP_AGGREGATION = "experimental_aggregate_gradients", "skip_gradients_aggregation"
 
 
 def _keras_2() -> Any:
@@ -64,8 +72,8 @@ class _Legacy:
     def build(self, var_list: Sequence[Any]) -> None:
         build_legacy_optimizer(self._optimizer, var_list)
 
-    def compute_gradients(self, loss: Any, var_list: Any, tape: Any) -> Any:
-        return legacy_gradients(self._optimizer, loss, var_list, tape)
+    def compute_gradients(self, loss: Any, var_list: Any, tape: Any, grad_loss: Any = None) -> Any:
+        return legacy_gradients(self._optimizer, loss, tf.nest.flatten(var_list), tape, grad_loss)
 
     def aggregate_gradients(self, grads_and_vars: Any) -> Any:
         return self._optimizer.gradient_aggregator(grads_and_vars)
@@ -75,7 +83,7 @@ class _Legacy:
 
 
 @_keras.saving.register_keras_serializable(package="tf_lossscale")
-class LossScaleOptimizer(KerasWrapper, AddsToCheckpoint, _Optimizer, _BuiltInWrapper):
+class LossScaleOptimizer(KerasWrapper, KeepsLegacySlots, _Optimizer, _BuiltInWrapper):
     """A drop-in for Keras 2's `mixed_precision.LossScaleOptimizer` that takes any rule.
 
     A custom training step calls `minimize`, or else `get_scaled_loss` under the tape,
@@ -84,15 +92,26 @@ class LossScaleOptimizer(KerasWrapper, AddsToCheckpoint, _Optimizer, _BuiltInWra
 
     _keras = _keras
     _calls = ("get_scaled_loss", "get_unscaled_gradients")
+    _other_calls: ClassVar = {"scale_loss": "Call `get_scaled_loss` and `get_unscaled_gradients`."}
 
     def __init__(self, inner_optimizer: Any, rule: Any = None, **options: Any) -> None:
         KerasWrapper.__init__(self, inner_optimizer, rule, **options)
-        AddsToCheckpoint.__init__(self, inner_optimizer)
+        KeepsLegacySlots.__init__(self, inner_optimizer)
 
     def _standardized(self, optimizer: Any) -> Any:
         if isinstance(optimizer, _keras.optimizers.legacy.Optimizer):
             return _Legacy(optimizer)
         return super()._standardized(optimizer)
+
+    def _slots_were_not_saved(self) -> None:
+        inner = self.inner_optimizer
+        if type(inner) is not _keras.optimizers.legacy.SGD or inner.get_config()["momentum"]:
+            warnings.warn(
+                f"This checkpoint holds none of the slots of the {type(inner).__name__}, such as "
+                "its momentum, because tf_lossscale 0.1.0 left them out. They are not restored, "
+                "and all else is.",
+                stacklevel=2,
+            )
 
     @property
     def variables(self) -> _Variables:
@@ -119,6 +138,12 @@ class LossScaleOptimizer(KerasWrapper, AddsToCheckpoint, _Optimizer, _BuiltInWra
 
     def compute_gradients(self, loss: Any, var_list: Any, tape: Any = None) -> list[Any]:
         """Pairs of true-size gradients and variables, from a scaled backward pass."""
+        return self._compute_gradients(loss, var_list, tape=tape)
+
+    def _compute_gradients(
+        self, loss: Any, var_list: Any, grad_loss: Any = None, tape: Any = None
+    ) -> list[Any]:
+        # This has a legacy optimizer's name and arguments, or callers would reach the inner one's.
         if tape is None and not callable(loss):
             raise ValueError("A loss that is a tensor needs the tape that recorded it: pass tape=.")
         tape = tf.GradientTape() if tape is None else tape
@@ -128,7 +153,23 @@ class LossScaleOptimizer(KerasWrapper, AddsToCheckpoint, _Optimizer, _BuiltInWra
                 tape.watch(var_list)
             scaled = self.get_scaled_loss(loss() if callable(loss) else loss)
         var_list = var_list() if callable(var_list) else var_list
-        return self._unscaled(self._tfls_standard.compute_gradients(scaled, var_list, tape=tape))
+        seed = {} if grad_loss is None else {"grad_loss": tf.cast(grad_loss, scaled.dtype)}
+        pairs = self._tfls_standard.compute_gradients(scaled, var_list, tape=tape, **seed)
+        return self._unscaled(pairs)
+
+    def minimize(self, loss: Any, var_list: Any, *args: Any, **kwargs: Any) -> Any:
+        """A whole step, with the arguments of the inner optimizer's `minimize`."""
+        kind = _keras.optimizers.legacy.Optimizer if is_legacy(self.inner_optimizer) else _Optimizer
+        return kind.minimize(self, loss, var_list, *args, **kwargs)
+
+    def get_gradients(self, loss: Any, params: Any) -> list[Any]:
+        """A legacy optimizer's gradients in a graph, at true size, from a scaled backward pass."""
+        scaled = self.inner_optimizer.get_gradients(self.get_scaled_loss(loss), params)
+        return list(self.get_unscaled_gradients(scaled))
+
+    def get_updates(self, loss: Any, params: Any) -> list[Any]:
+        """A legacy optimizer's whole step in a graph."""
+        return [self.apply_gradients(zip(self.get_gradients(loss, params), params, strict=True))]
 
     @_plain
     def _unscaled(self, pairs: Sequence[Any]) -> list[Any]:
@@ -146,17 +187,35 @@ class LossScaleOptimizer(KerasWrapper, AddsToCheckpoint, _Optimizer, _BuiltInWra
         refuse_cross_replica()
         optimizers.refuse_self_scaling(inner)
         pairs = list(grads_and_vars)
-        if pairs:
-            grads, variables = map(list, zip(*pairs, strict=True))
-            wrapping.apply(
-                grads,
-                variables,
-                wrapping.handover.finish(grads, variables),
-                lambda checked: inner.apply_gradients(
-                    list(zip(checked, variables, strict=True)), *args, **kwargs
-                ),
-            )
+        if not pairs:
+            return inner.iterations
+        self._note_model()
+        all_grads, all_variables = map(list, zip(*pairs, strict=True))
+        stats = wrapping.handover.finish(all_grads, all_variables)
+        if (aggregate := own_aggregation(inner)) is not None:
+            names = list(inspect.signature(inner.apply_gradients).parameters)[1:]
+            args, kwargs = (), {**dict(zip(names, args, strict=False)), **kwargs}
+            pairs, kwargs = self._aggregated(aggregate, pairs, kwargs)
+        grads, variables = map(list, zip(*pairs, strict=True))
+        wrapping.apply(
+            grads,
+            variables,
+            stats,
+            lambda checked: inner.apply_gradients(
+                list(zip(checked, variables, strict=True)), *args, **kwargs
+            ),
+            prepare=lambda: optimizers.build(inner, all_grads, all_variables),
+        )
         return inner.iterations
+
+    def _aggregated(self, aggregate: Any, pairs: list[Any], options: Any) -> tuple[list[Any], Any]:
+        """Runs an aggregator of the user's before the check, since it may overflow by itself."""
+        present = [pair for pair in pairs if pair[0] is not None]
+        wanted = options.get(_AGGREGATE, True) and not options.get(_SKIP_AGGREGATION)
+        if not wanted or not present:
+            return pairs, options
+        done = {_AGGREGATE: False} if is_legacy(self.inner_optimizer) else {_SKIP_AGGREGATION: True}
+        return list(aggregate(present)), {**options, **done}
 
 
 class LossScaleMonitor(KerasMonitor, _Callback):
@@ -165,8 +224,7 @@ class LossScaleMonitor(KerasMonitor, _Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         """Finds the scaler, and keeps the progress bar from averaging it over the epoch."""
         super().on_train_begin(logs)
-        # Keras makes the bar itself, and all that leads to it is the list that holds us both.
-        lists = [holder for holder in gc.get_referrers(self) if type(holder) is list]
-        for neighbour in itertools.chain(*lists):
-            if issubclass(type(neighbour), _keras.callbacks.ProgbarLogger):
+        # Keras makes the bar itself, and all that leads to it is the list that is calling us.
+        for neighbour in getattr(caller_of_type(_keras.callbacks.CallbackList), "callbacks", ()):
+            if isinstance(neighbour, _keras.callbacks.ProgbarLogger):
                 neighbour.stateful_metrics = {*neighbour.stateful_metrics, *LOG_KEYS}

@@ -26,7 +26,7 @@ class Kit:
 
     def compiled(self, rule=None, *, inner=None, normalized=False, eager=True, **options):
         model = self.model(normalized=normalized)
-        protect = model.non_trainable_variables
+        protect = model.non_trainable_variables or ()
         inner = inner or self.optimizers.Adam(0.125)
         model.compile(self.wrap(inner, rule, protect=protect, **options), "mse", run_eagerly=eager)
         return model

@@ -134,6 +134,58 @@ def test_protected_variable_that_no_config_can_name_is_warned_of(kit):
         assert wrapper.get_config()["protect"] == []
 
 
+@pytest.mark.parametrize("name", ["a.keras", "a.h5"])
+def test_each_of_two_models_on_one_optimizer_saves_its_own_protect(kit, tmp_path, name):
+    if (kit.version, name) == (3, "a.h5"):
+        pytest.skip("Keras 3 writes no optimizer to this format")
+    layers, path = kit.keras.layers, str(tmp_path / name)
+    norm = layers.BatchNormalization()
+    # The same statistics are the model's variables 2 and 3 in one, and 4 and 5 in the other.
+    short = kit.keras.Sequential([kit.keras.Input((3,)), norm])
+    long = kit.keras.Sequential([kit.keras.Input((3,)), layers.Dense(3), norm])
+    wrapper = kit.wrap(kit.optimizers.SGD(), protect=norm)
+    for model in (short, long):
+        model.compile(wrapper, "mse")
+    for model, positions in ((short, [2, 3]), (long, [4, 5])):
+        model.save(path)
+        loaded = kit.keras.models.load_model(path)
+        loaded.run_eagerly = True
+        before = bits(loaded.weights)
+        loaded.train_on_batch(BROKEN, X)
+        assert bits(loaded.weights) == before
+        assert loaded.optimizer.get_config()["protect"] == positions
+
+
+def test_config_made_by_hand_protects_the_model_that_it_is_compiled_for(kit):
+    config, model = trained(kit).optimizer.get_config(), kit.model(normalized=True)
+    model.compile(kit.wrap.from_config(config), "mse")
+    before = bits(model.weights)
+    model.train_on_batch(BROKEN, Y)
+    assert bits(model.weights) == before
+
+
+def test_checkpoint_that_lacks_a_legacy_optimizers_slots_opens_with_a_warning(tmp_path, recwarn):
+    kit, weight = Kit(2), tf.Variable(1.0)
+
+    def restore(path, inner):
+        wrapper = kit.wrap(inner)
+        tf.train.Checkpoint(weight=weight, optimizer=wrapper).read(path).expect_partial()
+        return int(wrapper.iterations), wrapper.scaler.report().steps
+
+    wrapper = kit.wrap(kit.optimizers.legacy.Adam())
+    wrapper.minimize(lambda: weight * 2, [weight])
+    # This is how version 0.1.0 laid a wrapper out.
+    children = {"iter": wrapper.iterations, "handover": tf.Variable(tf.zeros(5))}
+    old = tf.train.Checkpoint(scaler=wrapper.scaler, **children)
+    old = tf.train.Checkpoint(weight=weight, optimizer=old).write(str(tmp_path / "old"))
+    new = tf.train.Checkpoint(weight=weight, optimizer=wrapper).write(str(tmp_path / "new"))
+    assert restore(new, kit.optimizers.legacy.Adam()) == (1, 1)
+    assert restore(old, kit.optimizers.legacy.SGD()) == (1, 1)
+    assert not [one for one in recwarn if "slots" in str(one.message)]
+    with pytest.warns(UserWarning, match="none of the slots of the Adam"):
+        assert restore(old, kit.optimizers.legacy.Adam()) == (1, 1)
+
+
 def test_copy_of_a_model_has_a_scaler_of_its_own(kit):
     model = trained(kit)
     twin = copy.deepcopy(model)

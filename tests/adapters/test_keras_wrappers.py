@@ -194,6 +194,156 @@ def test_protect_holds_from_the_first_step_and_may_be_a_function(kit, eager):
     assert bits(model.variables) == before
 
 
+@pytest.mark.parametrize("form", ["model", "function", "layers"])
+def test_protect_waits_for_a_model_that_the_first_step_builds(kit, form):
+    norm = kit.keras.layers.BatchNormalization()
+    model = kit.keras.Sequential([kit.keras.layers.Dense(2), norm, kit.keras.layers.Dense(1)])
+    protect = {"model": model, "function": lambda: norm.non_trainable_weights, "layers": [norm]}
+    wrapper = kit.wrap(kit.optimizers.SGD(), protect=protect[form])
+    model.compile(wrapper, "mse")
+    assert wrapper.get_config()["protect"] == []
+    model.train_on_batch(BROKEN, Y)
+    assert [one.numpy().tolist() for one in norm.non_trainable_weights] == [[0, 0], [1, 1]]
+    model.train_on_batch(X, Y)
+    before = bits(model.weights)
+    model.train_on_batch(BROKEN, Y)
+    assert bits(model.weights) == before
+
+
+def test_protect_that_can_name_nothing_yet_is_warned_of(kit):
+    norm, weight = kit.keras.layers.BatchNormalization(), tf.Variable(1.0)
+    with pytest.warns(UserWarning, match="protect=model"):
+        kit.wrap(kit.optimizers.SGD(), protect=norm.non_trainable_weights)
+    with pytest.warns(UserWarning, match="not built yet"):
+        tfls.LossScaler().minimize(kit.optimizers.SGD(), lambda: weight * 2, [weight], protect=norm)
+
+
+def test_minimize_takes_a_model_to_protect(kit):
+    model = kit.model(normalized=True)
+    before = bits(model.weights)
+    loss = lambda: tf.reduce_mean(model(BROKEN, training=True))  # noqa: E731
+    tfls.LossScaler().minimize(kit.optimizers.SGD(), loss, model.trainable_weights, protect=model)
+    assert bits(model.weights) == before
+
+
+def dropping_loop(steps, where, clip):
+    """A step that applies nothing unless its gradient is finite."""
+
+    def compute(x):
+        return steps.unscale(steps.gradients(x))[0]
+
+    def apply(grad):
+        steps.apply([tf.clip_by_value(grad, -8, 8) if clip else grad])
+
+    if where == "two_functions":
+        compute, apply = tf.function(compute), tf.function(apply)
+
+    def step(x):
+        grad = compute(x)
+        tf.cond(tf.math.is_finite(grad), lambda: apply(grad), lambda: None)
+
+    return tf.function(step) if where == "branch" else step
+
+
+@pytest.mark.parametrize(
+    ("where", "bad", "clip"),
+    [
+        *[(where, math.nan, True) for where in ("eager", "branch", "two_functions")],
+        *[(where, bad, False) for where in ("eager", "branch") for bad in (math.inf, 2.0**120)],
+    ],
+)
+def test_batch_that_the_user_drops_leaves_no_verdict(where, bad, clip):
+    steps = Steps(Kit(2))
+    step = dropping_loop(steps, where, clip)
+    for x in (bad, 1.0, bad, bad, 2.0):
+        step(tf.constant(x))
+    report = steps.wrapper.scaler.report()
+    assert (steps.weight.numpy(), report.steps, report.skipped_steps) == (-3.0, 2, 0)
+
+
+def test_overflow_after_a_dropped_batch_lowers_the_scale():
+    steps = Steps(Kit(2))
+    steps.unscale(steps.gradients(math.nan))
+    steps.step(2.0**120)
+    assert float(steps.wrapper.loss_scale) == 2**14
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "xla"])
+@pytest.mark.parametrize("bad", [[2.0**120], [math.nan], [2.0**120, math.nan]], ids=str)
+def test_bad_micro_batch_that_was_clipped_into_the_sum_is_not_taken_for_dropped(compiled, bad):
+    steps = Steps(Kit(2))
+
+    def clipped(x):
+        grad = steps.unscale(steps.gradients(x))[0]
+        # Wide, since that is where TensorFlow 2.15's XLA loses a NaN.
+        return tf.clip_by_value(tf.fill([64], grad), -8, 8)
+
+    clipped = tf.function(clipped, jit_compile=True) if compiled else clipped
+    steps.apply([sum(clipped(tf.constant(x))[0] for x in [*bad, 1.0])])
+    assert (steps.weight.numpy(), steps.wrapper.scaler.report().skipped_steps) == (0.0, 1)
+
+
+@pytest.mark.parametrize("through", ["wrapper", "minimize"])
+def test_optimizer_that_makes_its_scalars_on_first_use_may_skip_its_first_step(through):
+    kit, weight = Kit(2), tf.Variable(1.0)
+
+    class Delegating(kit.optimizers.legacy.Optimizer):
+        def __init__(self):
+            super().__init__("Delegating")
+            self._set_hyper("gain", 2.0)
+            self.worker = kit.optimizers.legacy.SGD(0.25)
+
+        def apply_gradients(self, pairs, **kwargs):
+            self.worker.apply_gradients([(grad * self.gain, v) for grad, v in pairs], **kwargs)
+            return self.iterations.assign_add(1, read_value=False)
+
+    inner = Delegating()
+    wrapper, scaler = kit.wrap(inner), tfls.LossScaler()
+
+    @tf.function
+    def step(x):
+        if through == "wrapper":
+            wrapper.minimize(lambda: weight * x, [weight])
+        else:
+            scaler.minimize(inner, lambda: weight * x, [weight])
+
+    for x in (math.inf, 1.0):
+        step(tf.constant(x))
+    assert (weight.numpy(), inner.iterations.numpy()) == (0.5, 1)
+
+
+def test_other_keras_method_names_are_explained(kit):
+    wrapper = kit.wrap(kit.optimizers.SGD())
+    wrong, right = ("get_scaled_loss", "scale_loss")[:: 1 if kit.version == 3 else -1]
+    with pytest.raises(AttributeError, match=f"Call `{right}`"):
+        getattr(wrapper, wrong)
+    with pytest.raises(AttributeError, match="Neither LossScaleOptimizer nor the SGD"):
+        _ = wrapper.nonsense
+
+
+def test_repr_names_the_optimizer_and_the_scaler(kit):
+    wrapper = kit.wrap(kit.optimizers.SGD())
+    assert repr(wrapper) == f"<LossScaleOptimizer of SGD, with {wrapper.scaler!r}>"
+
+
+def test_stall_with_no_monitor_warns_once(kit, recwarn):
+    def stalls():
+        return [one for one in recwarn if "stalled" in str(one.message).lower()]
+
+    x, y = np.tile(BROKEN, (4, 1)), np.tile(Y, (4, 1))
+    model = kit.compiled(patience=3, eager=False)
+    model.fit(x, y, 4, verbose=0)
+    assert [one.category for one in stalls()] == [RuntimeWarning]
+    recwarn.clear()
+    model.train_on_batch(X, Y)
+    model.fit(x, y, 4, verbose=0, callbacks=[kit.monitor(on_stall="warn")])
+    assert not stalls()
+    steps = Steps(kit, patience=2)
+    for _ in range(5):
+        steps.step(math.nan)
+    assert len(stalls()) == 1
+
+
 @needs_keras_3
 def test_values_that_pass_as_gradients_are_not_unscaled():
     keras = keras_of(3)

@@ -7,6 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_lossscale._tf.callers import children_being_restored
+from tf_lossscale._tf.optimizers import is_legacy
+
 
 class AddsToCheckpoint(tf.__internal__.tracking.DelegatingTrackableMixin):
     """A wrapper that is checkpointed as the optimizer inside it, with a few more children."""
@@ -24,8 +27,35 @@ class AddsToCheckpoint(tf.__internal__.tracking.DelegatingTrackableMixin):
         added = self._added_children()
         return added[name] if name in added else super()._lookup_dependency(name, *args, **kwargs)
 
-    def _create_or_restore_slot_variable(self, *args: Any, **kwargs: Any) -> None:
-        self._trackable._create_or_restore_slot_variable(*args, **kwargs)
+    def _create_or_restore_slot_variable(self, *args: Any, **kwargs: Any) -> Any:
+        return self._trackable._create_or_restore_slot_variable(*args, **kwargs)
+
+
+class KeepsLegacySlots(AddsToCheckpoint):
+    """The same for Keras 2, which tells of a file that lacks a legacy optimizer's slots."""
+
+    # A child with no values, by which a file shows that it holds whatever slots there were.
+    _MARK = "with_slots"
+
+    def __init__(self, optimizer: Any) -> None:
+        super().__init__(optimizer)
+        self._tfls_mark = tf.Module()
+
+    def _slots_were_not_saved(self) -> None:
+        raise NotImplementedError
+
+    def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        children = super()._trackable_children(*args, **kwargs)
+        return {**children, self._MARK: self._tfls_mark} if is_legacy(self._trackable) else children
+
+    def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        if name == "handover" and is_legacy(self._trackable):
+            children, has_slots = children_being_restored()
+            if "iter" in children and self._MARK not in children and not has_slots:
+                self._slots_were_not_saved()
+        if name == self._MARK:
+            return self._tfls_mark
+        return super()._lookup_dependency(name, *args, **kwargs)
 
 
 class _Unclaimed(dict[str, Any]):

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+
+_KERAS = ("keras.", "tf_keras.")
 
 
 def create_slots(optimizer: Any, variables: Sequence[Any]) -> None:
@@ -24,6 +27,37 @@ def build_legacy_optimizer(optimizer: Any, variables: Sequence[Any]) -> None:
     optimizer._create_all_weights(variables)
 
 
-def legacy_gradients(optimizer: Any, loss: Any, variables: Any, tape: Any) -> Any:
+def legacy_gradients(optimizer: Any, loss: Any, variables: Any, tape: Any, seed: Any) -> Any:
     """`compute_gradients`, which such an optimizer keeps to itself."""
-    return optimizer._compute_gradients(loss, variables, tape=tape)
+    return optimizer._compute_gradients(loss, variables, seed, tape=tape)
+
+
+def is_legacy(optimizer: Any) -> bool:
+    """Whether this is from Keras 2's `optimizers.legacy`."""
+    return hasattr(type(optimizer), "_create_hypers")
+
+
+def create_legacy_scalars(optimizer: Any) -> None:
+    """Has a legacy optimizer make its counter and its rates, which it does on first use."""
+    with tf.init_scope():
+        _ = optimizer.iterations
+        optimizer._create_hypers()
+
+
+def is_built(optimizer: Any) -> bool:
+    """False for an optimizer of Keras 3 or Keras 2 that is waiting for a call of `build`."""
+    if hasattr(type(optimizer), "_build_index_dict"):
+        return bool(getattr(optimizer, "_built", False))
+    return getattr(optimizer, "built", True) is not False
+
+
+def own_aggregation(optimizer: Any) -> Callable[[Any], Any] | None:
+    """How a Keras 2 optimizer sums pairs over replicas, unless that is Keras's own code."""
+    if is_legacy(optimizer):
+        stages = [optimizer._transform_unaggregated_gradients, optimizer._aggregate_gradients]
+        parts = [*stages, optimizer.gradient_aggregator]
+    else:
+        stages = parts = [optimizer.aggregate_gradients]
+    if all(str(getattr(one, "__module__", "")).startswith(_KERAS) for one in parts):
+        return None
+    return lambda pairs: functools.reduce(lambda so_far, stage: stage(so_far), stages, pairs)

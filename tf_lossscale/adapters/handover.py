@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_lossscale._tf.tapes import on_backward_pass
+from tf_lossscale._tf.contexts import in_xla_context
+from tf_lossscale._tf.tapes import on_backward_pass, tape_is_recording
 from tf_lossscale.gradients.stats import GradientStats, largest
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step import seeds
@@ -23,6 +24,10 @@ from tf_lossscale.step.skipping import is_unscaled, values_of
 
 _NAN = float("nan")
 _SUPERSEDED = "_tfls_has_unscaled_twin"
+_SOURCE = "_tfls_pass"
+# The last call on a wrapper, and whose fault the step's bad gradients are, as notes hold them.
+_APPLIED, _SCALED, _UNSCALED = 0.0, 1.0, 2.0
+_SCALE_AT_FAULT, _LOSS_AT_FAULT = -1.0, 1.0
 
 
 def replica_local(name: str, shape: Sequence[int], dtype: tf.DType) -> tf.Variable:
@@ -73,6 +78,12 @@ class _Calls:
         """Whether any call is still waiting for its gradients to be applied."""
         return any(not tally.updates for tally in self._tallies.values())
 
+    def waiting(self) -> list[Any]:
+        """The results of the calls here, and of those that another function has left to us."""
+        here = self._here()
+        tallies = [one for at, one in self._tallies.items() if at == here or not one.updates]
+        return [result for tally in tallies for result in tally.results]
+
     def _elsewhere(self) -> bool:
         """Whether another function calls the method and leaves the applying to its caller."""
         graph, _ = self._here()
@@ -120,10 +131,25 @@ class _Notes(NamedTuple):
     """The float32 scalars in a replica's variable."""
 
     scale: Any
-    loss: Any  # 0, or NaN once a loss of this step was not finite.
+    loss: Any  # 0, or NaN if a loss that is still to be differentiated was not finite.
     amax: Any
-    loss_at_fault: Any  # 1 if the first bad gradient came from a non-finite loss.
-    under_way: Any  # 1 from scaling a loss until applying gradients.
+    fault: Any  # 0 until a gradient is bad.
+    last_call: Any
+
+
+class _Pass(NamedTuple):
+    """What one call found when it unscaled gradients, and their shapes."""
+
+    stats: GradientStats
+    shapes: list[Any]
+    feeds_a_loss: bool
+
+
+def _shape_of(grad: Any) -> Any:
+    if grad is None:
+        return None
+    shape = list(values_of(grad).shape) if values_of(grad).shape.rank else []
+    return shape[1:] if isinstance(grad, tf.IndexedSlices) else shape
 
 
 def _supersede(grads: Any) -> None:
@@ -172,36 +198,52 @@ class Handover:
         self._half_types |= half_types
         scale = self._scaler.scale_for(list(self._half_types))
         old = self._read()
-        kept = _Notes(*(tf.where(old.under_way > 0, note, 0.0) for note in old))
+        under_way = old.last_call > _APPLIED
+        # The user may have dropped the earlier batch. If not, its NaN will show again in the
+        # gradients that are applied, since only XLA's clipping loses one. An inf may not.
+        amax_counts = under_way if in_xla_context() else under_way & ~tf.math.is_nan(old.amax)
+        earlier_loss = tf.where(tf.equal(old.last_call, _SCALED), old.loss, 0.0)
         self._write(
-            kept._replace(
+            _Notes(
                 scale=1.0 if scale is None else scale,
-                loss=tf.where(seeds.is_finite(loss), kept.loss, _NAN),
-                under_way=1.0,
+                loss=tf.where(seeds.is_finite(loss), earlier_loss, _NAN),
+                amax=tf.where(amax_counts, old.amax, 0.0),
+                fault=tf.where(under_way, old.fault, 0.0),
+                last_call=_SCALED,
             )
         )
         scaled = _ScaledLoss(self._scaler.scale(loss, scale=scale))
         self._scaled.note(scaled)
         return scaled.values
 
-    def unscale(self, grads: Any) -> tuple[Any, GradientStats]:
+    def _unscale(self, grads: Any, notes: _Notes) -> tuple[Any, GradientStats]:
         """Unscales by the scale that the loss got, even if there has been an update since."""
         self._scaled.require(lambda loss: not loss.unused)
-        notes = self._read()
         scale = None if self._scaler.scale_for(()) is None else notes.scale
         if scale is not None:
             _supersede(grads)
-        grads, stats = self._scaler.unscale(grads, notes.loss, scale=scale)
-        at_fault = tf.cast(~stats.loss_finite, tf.float32)
+        return self._scaler.unscale(grads, notes.loss, scale=scale)
+
+    def unscale(self, grads: Any) -> tuple[Any, GradientStats]:
+        """The gradients at their true size. What was found in them is kept for `finish`."""
+        notes = self._read()
+        grads, stats = self._unscale(grads, notes)
+        amax = largest(tf.stack([notes.amax, stats.amax]))
+        # An overflow comes first, as it may be what spoilt a later loss.
+        fault = tf.where(stats.loss_finite | (notes.fault < 0), _SCALE_AT_FAULT, _LOSS_AT_FAULT)
         self._write(
             notes._replace(
-                amax=largest(tf.stack([notes.amax, stats.amax])),
-                loss_at_fault=tf.where(
-                    tf.math.is_finite(notes.amax), at_fault, notes.loss_at_fault
-                ),
+                amax=tf.where(tf.math.is_inf(notes.amax), notes.amax, amax),
+                fault=tf.where(stats.finite, notes.fault, fault),
+                last_call=_UNSCALED,
             )
         )
-        self._unscaled.note(stats)
+        flat = tf.nest.flatten(grads)
+        found = _Pass(stats, [*map(_shape_of, flat)], feeds_a_loss=tape_is_recording())
+        for grad in flat:
+            if grad is not None:
+                setattr(values_of(grad), _SOURCE, found)
+        self._unscaled.note(found)
         return grads, stats
 
     def finish(self, grads: Sequence[Any], variables: Sequence[Any]) -> GradientStats:
@@ -211,9 +253,29 @@ class Handover:
         self._scaled.spend(variables)
         passes = self._unscaled.spend(variables)
         notes = self._read()
-        self._write(notes._replace(under_way=0.0))
-        if passes is not None:
-            return GradientStats.combine(*passes)
-        return GradientStats.from_per_tensor_amax(
-            [notes.amax], notes.loss_at_fault < 0.5, notes.scale
-        )
+        self._write(notes._replace(last_call=_APPLIED))
+        # All that one graph computes is one step. Elsewhere, a pass may be of a dropped batch.
+        if passes is not None and (len(passes) == 1 or not tf.executing_eagerly()):
+            return GradientStats.combine(*(one.stats for one in passes))
+        loss_finite = notes.fault < _LOSS_AT_FAULT
+        if (source := self._sole_source(grads)) is not None:
+            return source.stats._replace(loss_finite=loss_finite | source.stats.finite)
+        return GradientStats.from_per_tensor_amax([notes.amax], loss_finite, notes.scale)
+
+    def _sole_source(self, grads: Sequence[Any]) -> _Pass | None:
+        """The pass that gave these very gradients, if all others were tries at the same ones."""
+        sources = [getattr(values_of(grad), _SOURCE, None) for grad in grads if grad is not None]
+        source = sources[0] if sources else None
+        if source is None or any(other is not source for other in sources):
+            return None
+        others = [other for other in self._unscaled.waiting() if other is not source]
+        alike = all(other.shapes == source.shapes and not other.feeds_a_loss for other in others)
+        return source if alike else None
+
+    def unscale_and_finish(self, grads: Any, variables: Sequence[Any]) -> tuple[Any, GradientStats]:
+        """Both in one call, which leaves nothing to be noted in between."""
+        notes = self._read()
+        grads, stats = self._unscale(grads, notes)
+        self._scaled.spend(variables)
+        self._write(notes._replace(last_call=_APPLIED))
+        return grads, stats

@@ -89,6 +89,12 @@ def take_over(scaler: LossScaler, state: ForeignState, session: Any = None) -> N
     scaler.state.load({**values, "scale": min(max(state.scale, low), high)}, session)
 
 
+def take_over_if_usable(scaler: LossScaler, state: ForeignState | None) -> None:
+    """`take_over`, but a scale that has collapsed to 0 or inf is better replaced by a fresh one."""
+    if state is not None and 0 < state.scale < math.inf:
+        take_over(scaler, state)
+
+
 def _initial_fields(rule: Rule) -> dict[str, Any]:
     with tf.Graph().as_default():  # The scaler's own graph may be finalized.
         values = {

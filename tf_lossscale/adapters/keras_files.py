@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import gc
-import math
 import warnings
 from typing import Any
 
 import numpy as np
 
-from tf_lossscale.adapters.importing import take_over
+from tf_lossscale.adapters.importing import take_over_if_usable
 from tf_lossscale.adapters.wrapping import Wrapping
 from tf_lossscale.config.checkpoints import ForeignState
+from tf_lossscale.scaler import LossScaler
 from tf_lossscale.state import check_format
 from tf_lossscale.step.replicas import copies_of
 from tf_lossscale.step.skipping import variable_name
@@ -21,35 +20,54 @@ _SCALER, _PROTECTED = "scaler.", "protected."
 _BUILT_IN_COUNTER, _BUILT_IN_SCALE, _BUILT_IN_OWN = "2", "3", 4
 
 
-def save(wrapping: Wrapping, inner: Any, store: Any) -> None:
-    """Writes the optimizer's values as it would itself, and ours beside them by name."""
-    inner.save_own_variables(store)
-    for name, variable in wrapping.scaler.state.by_name.items():
+def read(store: Any) -> dict[str, np.ndarray]:
+    """All the values in a group of a Keras file."""
+    return {key: np.asarray(store[key]) for key in list(store.keys())}
+
+
+def save_scaler(scaler: LossScaler, store: Any) -> None:
+    """Writes a scaler's variables by name."""
+    for name, variable in scaler.state.by_name.items():
         store[_SCALER + name.replace("/", ".")] = variable.numpy()
-    for at, variable in enumerate(wrapping.last_good.protected):
-        store[f"{_PROTECTED}{at}"] = variable.numpy()
 
 
-def load(wrapping: Wrapping, inner: Any, store: Any) -> None:
-    """Reads what `save` wrote, or a bare optimizer, or Keras 3's own wrapper."""
-    values = {key: np.asarray(store[key]) for key in list(store.keys())}
+def scaler_values(values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """What `save_scaler` wrote, for `state.load`."""
     ours = {
         key.removeprefix(_SCALER).replace(".", "/"): value
         for key, value in values.items()
         if key.startswith(_SCALER)
     }
     check_format(ours.get("format_version", 0))
+    return ours
+
+
+def optimizer_values(values: dict[str, np.ndarray]) -> tuple[dict[str, Any], ForeignState | None]:
+    """The values of the bare optimizer, and the state of Keras 3's wrapper if that wrote them."""
     numbered = {key: value for key, value in values.items() if key.isdigit()}
-    if not ours and _is_built_in(numbered):
-        scale = float(numbered[_BUILT_IN_SCALE])
-        # A scale that has collapsed to 0 or inf is better replaced by a fresh one.
-        if 0 < scale < math.inf:
-            good_steps = int(numbered[_BUILT_IN_COUNTER])
-            take_over(wrapping.scaler, ForeignState("Keras 3", "", scale, good_steps))
-        count = len(numbered) - _BUILT_IN_OWN
-        numbered = {str(at): numbered[str(at + _BUILT_IN_OWN)] for at in range(count)}
-    inner.load_own_variables(numbered)
-    wrapping.scaler.state.load(ours)
+    if scaler_values(values) or not _is_built_in(numbered):
+        return numbered, None
+    scale, good_steps = float(numbered[_BUILT_IN_SCALE]), int(numbered[_BUILT_IN_COUNTER])
+    count = len(numbered) - _BUILT_IN_OWN
+    bare = {str(at): numbered[str(at + _BUILT_IN_OWN)] for at in range(count)}
+    return bare, ForeignState("Keras 3", "", scale, good_steps)
+
+
+def save(wrapping: Wrapping, inner: Any, store: Any) -> None:
+    """Writes the optimizer's values as it would itself, and ours beside them by name."""
+    inner.save_own_variables(store)
+    save_scaler(wrapping.scaler, store)
+    for at, variable in enumerate(wrapping.last_good.protected):
+        store[f"{_PROTECTED}{at}"] = variable.numpy()
+
+
+def load(wrapping: Wrapping, inner: Any, store: Any) -> None:
+    """Reads what `save` wrote, or a bare optimizer, or Keras 3's own wrapper."""
+    values = read(store)
+    bare, foreign = optimizer_values(values)
+    take_over_if_usable(wrapping.scaler, foreign)
+    inner.load_own_variables(bare)
+    wrapping.scaler.state.load(scaler_values(values))
 
     last_good = wrapping.last_good
     count = sum(key.startswith(_PROTECTED) for key in values)
@@ -67,34 +85,23 @@ def _is_built_in(numbered: dict[str, np.ndarray]) -> bool:
     return kinds == "ififi" and bool(numbered["1"] == 0)
 
 
-def _model_of(optimizer: Any, model_type: type) -> Any:
-    """The model that was compiled with `optimizer`, which Keras tells an optimizer nowhere."""
-    for candidate in gc.get_objects():
-        is_model = issubclass(type(candidate), model_type)
-        if is_model and getattr(candidate, "optimizer", None) is optimizer:
-            return candidate
-    return None
-
-
-def positions_of(protected: list[Any], optimizer: Any, model_type: type) -> list[int]:
+def positions_of(protected: list[Any], model: Any) -> list[int]:
     """Where the protected variables are among the model's, which a config can hold."""
-    model = _model_of(optimizer, model_type) if protected else None
     variables = [] if model is None else model.variables
     known = {id(copies_of(variable)[0]): at for at, variable in enumerate(variables)}
     found = [known.get(id(copies_of(variable)[0])) for variable in protected]
     lost = [variable_name(one) for one, at in zip(protected, found, strict=True) if at is None]
     if lost:
         warnings.warn(
-            f"The config leaves {lost} out of `protect`, since they do not belong to a model "
-            "that is compiled with this optimizer. Pass `protect` again after loading.",
+            f"The config leaves {lost} out of `protect`, since they do not belong to the "
+            "model that is being saved. Pass `protect` again after loading.",
             stacklevel=3,
         )
     return [at for at in found if at is not None]
 
 
-def variables_at(positions: list[int], optimizer: Any, model_type: type) -> list[Any]:
+def variables_at(positions: list[int], model: Any) -> list[Any]:
     """The inverse of `positions_of`, for a model that has been loaded."""
-    model = _model_of(optimizer, model_type)
     if model is None or max(positions) >= len(model.variables):
         raise ValueError(
             "This optimizer's config protects variables of the model that it was saved with, but "

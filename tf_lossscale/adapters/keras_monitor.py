@@ -6,7 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale.adapters.keras_wrapper import KerasWrapper
+from tf_lossscale.adapters.keras_wrapper import KerasWrapper, alarm_of
+from tf_lossscale.monitoring.stalls import StallAlarm
 from tf_lossscale.monitoring.summaries import write_summaries
 from tf_lossscale.monitoring.watcher import Watching
 from tf_lossscale.scaler import LossScaler
@@ -23,6 +24,7 @@ class KerasMonitor(Watching):
 
     model: Any
     _writer: Any = None
+    _alarm: StallAlarm | None = None
 
     def on_train_begin(self, logs: Any = None) -> None:
         """Finds the scaler."""
@@ -38,6 +40,8 @@ class KerasMonitor(Watching):
         if isinstance(optimizer, KerasWrapper):
             optimizer.refresh_protected()
         self._watcher = self._watch(scaler)
+        watches_wrapper = isinstance(optimizer, KerasWrapper) and optimizer.scaler is scaler
+        self._alarm = alarm_of(optimizer) if watches_wrapper else None
         if self._log_dir is not None:
             self._writer = tf.summary.create_file_writer(self._log_dir)
 
@@ -46,6 +50,8 @@ class KerasMonitor(Watching):
         self._watcher.after_step()
         self._add_to(logs)
         self._summarize()
+        if self._alarm is not None:
+            self._alarm.leave_to_monitor(self._watcher.latest)
         self._watcher.act_on_stall()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import re
+import weakref
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
 
+from tf_lossscale._tf.callers import model_at_work
+from tf_lossscale._tf.optimizers import is_built, is_legacy
 from tf_lossscale.adapters import keras_files
 from tf_lossscale.adapters.wrapping import Wrapping
+from tf_lossscale.monitoring.stalls import StallAlarm
 from tf_lossscale.rules import Backoff, Static
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step import optimizers
@@ -18,10 +22,18 @@ from tf_lossscale.step.skipping import in_session
 
 _SCALER_OPTIONS = ("on_overflow", "on_non_finite_loss", "patience", "sum_across_workers")
 # The prefixes of attributes that stay on the wrapper: ours, then those of checkpoint bookkeeping.
-_OWN = ("_tfls_", "__", "_self_", "_trackable")
+_OWN = ("_tfls_", "__", "_self_", "_trackable", "_update_uid")
+# Keras 3's wrapper takes these at their defaults, and its configs used to hold them.
+_UNSET = {
+    **dict.fromkeys(("weight_decay", "clipnorm", "global_clipnorm", "clipvalue")),
+    **dict.fromkeys(("ema_overwrite_frequency", "loss_scale_factor")),
+    "gradient_accumulation_steps": None,
+    "use_ema": False,
+    "ema_momentum": 0.99,
+}
 
 
-def _choose_rule(rule: Any, dynamic: bool, initial_scale: Any, growth_steps: Any) -> Any:
+def choose_rule(rule: Any, dynamic: bool, initial_scale: Any, growth_steps: Any) -> Any:
     """The rule that `rule`, or else the built-in wrapper's arguments, ask for."""
     if rule is not None:
         if not dynamic or initial_scale is not None or growth_steps is not None:
@@ -40,6 +52,21 @@ def _choose_rule(rule: Any, dynamic: bool, initial_scale: Any, growth_steps: Any
     return Backoff(**{name: value for name, value in settings.items() if value is not None})
 
 
+def _rule_of_v1_config(loss_scale: dict[str, Any]) -> Any:
+    """The rule for a `LossScale`, which Keras's wrapper had in its config up to TensorFlow 2.3."""
+    kind, settings = loss_scale["class_name"], loss_scale["config"]
+    if kind == "FixedLossScale":
+        return Static(scale=settings["loss_scale_value"])
+    if kind != "DynamicLossScale":
+        raise ValueError(f"Expected a FixedLossScale or a DynamicLossScale, but got a {kind}.")
+    return Backoff(
+        initial_scale=settings["initial_loss_scale"],
+        growth_interval=settings["increment_period"],
+        growth_factor=settings["multiplier"],
+        backoff_factor=1 / settings["multiplier"],
+    )
+
+
 class KerasWrapper:
     """Keeps no optimizer state: every other attribute, read or set, is the inner optimizer's.
 
@@ -48,8 +75,8 @@ class KerasWrapper:
         rule: A `Rule`, a preset's name or a number (a static scale). Default: `Backoff()`.
         dynamic, initial_scale, dynamic_growth_steps: The built-in wrapper's arguments, which
             may stand in for `rule`.
-        protect: Variables that the forward pass writes, such as BatchNormalization's statistics,
-            or a function that returns them. A skipped step restores them.
+        protect: What a skipped step restores: a model or layers, for their non-trainable weights,
+            or variables, or a function that returns any of these.
         name: The name of the wrapper, and the prefix of the scaler's variables.
         **options: `LossScaler`'s other keywords.
     """
@@ -57,6 +84,8 @@ class KerasWrapper:
     _keras: ClassVar[Any]
     _calls: ClassVar[tuple[str, str]]
     """The methods that a training step has to call on the loss and on the gradients."""
+    _other_calls: ClassVar[dict[str, str]]
+    """The other Keras's names for these, and what to do instead."""
 
     def __init__(
         self,
@@ -84,13 +113,15 @@ class KerasWrapper:
                 "tf_lossscale.tf_keras for Keras 2."
             )
         optimizers.refuse_self_scaling(inner_optimizer)
+        options = {key: value for key, value in options.items() if _UNSET.get(key, ...) != value}
         for option in options.keys() - _SCALER_OPTIONS:
             hint = " Set it on the inner optimizer." if hasattr(inner_optimizer, option) else ""
             raise TypeError(f"LossScaleOptimizer has no argument {option!r}.{hint}")
-        rule = _choose_rule(rule, dynamic, initial_scale, dynamic_growth_steps)
+        rule = choose_rule(rule, dynamic, initial_scale, dynamic_growth_steps)
         scaler = LossScaler(rule, name=name and re.sub(r"\W|^(?=\d)", "_", name), **options)
         self._tfls_inner, self._tfls_standard = inner_optimizer, standard
         self._tfls_name = name
+        self._tfls_model: Any = None
         self._tfls_wrapping = Wrapping(scaler, protect, *self._calls)
 
     def _standardized(self, optimizer: Any) -> Any:
@@ -100,10 +131,21 @@ class KerasWrapper:
     def __getattr__(self, name: str) -> Any:
         if name.startswith(_OWN):
             raise AttributeError(name)
-        return getattr(self._tfls_inner, name)
+        if name in self._other_calls:
+            raise AttributeError(f"This Keras has no `{name}`. {self._other_calls[name]}")
+        try:
+            return getattr(self._tfls_inner, name)
+        except AttributeError as error:
+            inner = type(self._tfls_inner).__name__
+            raise AttributeError(
+                f"Neither LossScaleOptimizer nor the {inner} inside it has the attribute {name!r}."
+            ) from error
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not name.startswith(_OWN) and hasattr(self._tfls_inner, name):
+        # The class is asked first: a legacy optimizer makes `iterations` when that is read.
+        if not name.startswith(_OWN) and (
+            hasattr(type(self._tfls_inner), name) or hasattr(self._tfls_inner, name)
+        ):
             setattr(self._tfls_inner, name, value)
         else:
             object.__setattr__(self, name, value)
@@ -112,7 +154,12 @@ class KerasWrapper:
         # Keras files get a group for each optimizer that is listed here. `save_own_variables`
         # writes the inner one in the wrapper's place, so that bare files and ours are alike.
         hidden = ("inner_optimizer", "_tfls_inner", "_tfls_standard", "_trackable")
-        return [name for name in super().__dir__() if name not in hidden]
+        # TensorFlow saves slots only for an object that lists this method.
+        slots = ["get_slot_names"] if is_legacy(self._tfls_inner) else []
+        return [name for name in super().__dir__() if name not in hidden] + slots
+
+    def __repr__(self) -> str:
+        return f"<LossScaleOptimizer of {type(self._tfls_inner).__name__}, with {self.scaler!r}>"
 
     @property
     def inner_optimizer(self) -> Any:
@@ -166,7 +213,7 @@ class KerasWrapper:
 
     def build(self, var_list: Sequence[Any]) -> None:
         """Creates the inner optimizer's slots."""
-        if not getattr(self._tfls_inner, "built", False):
+        if is_legacy(self._tfls_inner) or not is_built(self._tfls_inner):
             self._tfls_standard.build(var_list)
         self._tfls_wrapping.last_good.build()
 
@@ -175,8 +222,9 @@ class KerasWrapper:
         self._tfls_inner.exclude_from_weight_decay(*args, **kwargs)
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
-        """As on the inner optimizer."""
+        """As on the inner optimizer. `fit` ends with this, so it also warns of a stall."""
         self._tfls_standard.finalize_variable_values(var_list)
+        self._tfls_wrapping.alarm.check()
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Sets `variables`: the inner optimizer's, and then the scaler's if they are given."""
@@ -197,6 +245,12 @@ class KerasWrapper:
         """Reads the state from a Keras file, which may be from before scaling was added."""
         keras_files.load(self._tfls_wrapping, self._tfls_standard, store)
 
+    def _note_model(self) -> None:
+        """Remembers the model that is taking a step, for a config that is asked for by hand."""
+        if self._tfls_model is None:
+            model = model_at_work(self._keras.Model)
+            self._tfls_model = (lambda: None) if model is None else weakref.ref(model)
+
     def _added_children(self) -> dict[str, Any]:
         return self._tfls_wrapping.children
 
@@ -204,6 +258,9 @@ class KerasWrapper:
         """The arguments, with `protect` as positions among the model's variables."""
         keras, last_good = self._keras, self._tfls_wrapping.last_good
         last_good.build()
+        model = model_at_work(keras.Model)
+        if model is None and self._tfls_model is not None:
+            model = self._tfls_model()
         options = {option: getattr(self.scaler, option) for option in _SCALER_OPTIONS}
         return {
             **options,
@@ -212,14 +269,17 @@ class KerasWrapper:
             "sum_across_workers": keras.saving.serialize_keras_object(
                 options["sum_across_workers"]
             ),
-            "protect": keras_files.positions_of(last_good.protected, self, keras.Model),
+            "protect": keras_files.positions_of(last_good.protected, model),
             "name": self._tfls_name,
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
-        """The inverse of `get_config`."""
+        """The inverse of `get_config`. It also takes the built-in wrapper's config."""
         keras, config = cls._keras, dict(config)
+        if "loss_scale" in config:
+            config["rule"] = _rule_of_v1_config(config.pop("loss_scale"))
+            config["inner_optimizer"] = config.pop("optimizer")
         inner = config.pop("inner_optimizer")
         if isinstance(inner, dict):
             # Keras 2's table of optimizers lacks these, which only a top-level config gets round.
@@ -232,6 +292,14 @@ class KerasWrapper:
                 add, custom_objects
             )
         if positions := config.pop("protect", None):
-            config["protect"] = lambda: keras_files.variables_at(positions, wrapper, keras.Model)
-        wrapper: Any = cls(inner, **config)
-        return wrapper
+            # The model that is being loaded, or else the one that this is later compiled with.
+            loaded = model_at_work(keras.Model)
+            config["protect"] = lambda: keras_files.variables_at(
+                positions, model_at_work(keras.Model) if loaded is None else loaded
+            )
+        return cls(inner, **config)
+
+
+def alarm_of(wrapper: KerasWrapper) -> StallAlarm:
+    """What warns of a stall under this wrapper."""
+    return wrapper._tfls_wrapping.alarm

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,12 +14,17 @@ from tf_lossscale._tf.contexts import in_save_context
 from tf_lossscale._tf.handles import handle_of
 from tf_lossscale.adapters.handover import replica_local
 from tf_lossscale.step.kept import Kept
-from tf_lossscale.step.protection import protected_variables
+from tf_lossscale.step.protection import is_layer, is_unbuilt, protected_variables
 from tf_lossscale.step.replicas import copies_of, own_copy
 from tf_lossscale.step.skipping import variable_name
 
 # In place of a witness: these agree with any weights, and with none.
 _CURRENT, _DOUBTFUL = math.inf, math.nan
+
+
+def _has_value(variable: tf.Variable) -> bool:
+    """False for one that the running trace made: it gets its value before the next trace."""
+    return bool(variable.is_initialized())
 
 
 def _is_finite(variable: tf.Variable) -> bool:
@@ -40,19 +46,30 @@ class LastGood:
         self._witnessed: Any = None
         self.protected: list[Any] = []
         self.saved = tf.Module()
-        if not callable(protect):
+        if isinstance(protect, list) and not protect:
+            warnings.warn(
+                "protect is an empty list, so nothing is protected. A model has no variables "
+                "until it is built: pass the model itself, as in `protect=model`.",
+                stacklevel=5,
+            )
+        if not callable(protect) or is_layer(protect):
             self.build()
 
-    def build(self) -> None:
-        """Makes the copies. A function that names the variables is not called until now."""
-        if self._built:
+    def build(self, *, in_step: bool = False) -> None:
+        """Makes the copies. A function that names the variables is not called until now.
+
+        Before the first step the model may not be built, and then this waits for that step.
+        """
+        if self._built or (is_unbuilt(self._protect) and not in_step):
             return
         protected = protected_variables(self._protect)
+        if not protected and callable(self._protect) and not in_step:
+            return
         if protected:
             with tf.init_scope(), self._strategy.scope():
                 originals = [copies_of(variable)[0] for variable in protected]
                 for variable, original in zip(protected, originals, strict=True):
-                    if not _is_finite(original):
+                    if _has_value(original) and not _is_finite(original):
                         raise ValueError(
                             f"The protected variable {variable_name(variable)} is not finite, "
                             "and there is no earlier value to go back to. Build the model first, "
@@ -77,7 +94,10 @@ class LastGood:
             for variable, saved in zip(self.protected, self.saved.copies, strict=True):
                 sources = copies_of(variable)
                 for at, copy in enumerate(copies_of(saved)):
-                    if _is_finite(source := sources[at % len(sources)]):
+                    source = sources[at % len(sources)]
+                    if not _has_value(source):
+                        current = False
+                    elif _is_finite(source):
                         copy.assign(source)
             for witness in copies_of(self.saved.witness):
                 witness.assign(_CURRENT if current else _DOUBTFUL)
@@ -92,7 +112,7 @@ class LastGood:
 
     def prepare(self) -> None:
         """Readies the copies for a step that is being traced, or run eagerly."""
-        self.build()
+        self.build(in_step=True)
         # While tracing, the forward pass has not run yet, so whatever was loaded is still there.
         if tf.inside_function() and not in_save_context():
             self.refresh()

@@ -10,7 +10,9 @@ import tensorflow as tf
 from tf_lossscale.adapters.handover import Handover
 from tf_lossscale.adapters.last_good import LastGood
 from tf_lossscale.gradients.stats import GradientStats
+from tf_lossscale.monitoring.stalls import StallAlarm
 from tf_lossscale.scaler import LossScaler
+from tf_lossscale.step.replicas import local_replica
 
 
 class Wrapping:
@@ -22,6 +24,7 @@ class Wrapping:
         self.scaler = scaler
         self.handover = Handover(scaler, scale_call, unscale_call)
         self.last_good = LastGood(protect)
+        self.alarm = StallAlarm(scaler)
 
     @property
     def children(self) -> dict[str, Any]:
@@ -62,6 +65,8 @@ class Wrapping:
             prepare=prepare_all,
         )
         self.last_good.keep(variables)
+        if local_replica() == 0:
+            self.alarm.after_call()
         return applied
 
 

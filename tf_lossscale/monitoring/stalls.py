@@ -6,7 +6,13 @@ import warnings
 
 import tensorflow as tf
 
+from tf_lossscale.report import Report
 from tf_lossscale.scaler import LossScaler
+
+
+def _applied_steps(report: Report) -> int:
+    """Only an applied step ends a stall, so their count tells one stall from the next."""
+    return report.steps - report.skipped_steps
 
 
 class StallAlarm:
@@ -24,13 +30,15 @@ class StallAlarm:
             if self._calls % self._scaler.patience == 0:
                 self.check()
 
+    def leave_to_monitor(self, report: Report) -> None:
+        """Gives no warning for a stall that goes on from this report, which a monitor has read."""
+        self._applied_when_warned = _applied_steps(report)
+
     def check(self) -> None:
         """Reads the flag now. Inside a graph there is nothing to read."""
         if not (tf.executing_eagerly() and self._scaler.stalled):
             return
         report = self._scaler.report()
-        # Only an applied step ends a stall, so their count tells one stall from the next.
-        applied = report.steps - report.skipped_steps
-        if applied != self._applied_when_warned:
-            self._applied_when_warned = applied
+        if _applied_steps(report) != self._applied_when_warned:
+            self._applied_when_warned = _applied_steps(report)
             warnings.warn(str(report), RuntimeWarning, stacklevel=4)

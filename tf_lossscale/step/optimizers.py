@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale._tf.optimizers import create_slots
+from tf_lossscale._tf.optimizers import create_legacy_scalars, create_slots, is_built, is_legacy
 from tf_lossscale.step.skipping import in_session
 
 
@@ -30,11 +30,19 @@ def refuse_self_scaling(optimizer: Any) -> None:
 
 
 def build(optimizer: Any, grads: Sequence[Any], variables: Sequence[Any]) -> None:
-    """Creates the slots outside the branch, whose name a `Saver` would put in theirs."""
+    """Creates the optimizer's variables outside the branch.
+
+    One that is made inside gets no value if the first step is skipped, and a `Saver` would put
+    the branch's name in its name.
+    """
     if isinstance(optimizer, tf.compat.v1.train.Optimizer):
         pairs = zip(tf.nest.flatten(grads), variables, strict=True)
         create_slots(optimizer, [v for grad, v in pairs if grad is not None])
-    elif getattr(optimizer, "built", True) is False:
+    elif in_session() and not hasattr(optimizer, "built"):
+        return  # A Session initializes Keras 2's by itself, under the names that they have here.
+    elif is_legacy(optimizer):
+        create_legacy_scalars(optimizer)
+    elif not is_built(optimizer):
         with tf.init_scope():
             optimizer.build(list(variables))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from typing import Any
 
 import tensorflow as tf
@@ -12,16 +13,41 @@ from tf_lossscale.step.replicas import own_copy
 from tf_lossscale.step.skipping import in_session
 
 
+def is_layer(value: Any) -> bool:
+    """Whether this is a Keras layer or model. The class is asked, as an unbuilt one may raise."""
+    return hasattr(type(value), "non_trainable_weights")
+
+
+def is_unbuilt(protect: Any) -> bool:
+    """Whether a `protect` argument names a Keras layer or model that has no variables yet."""
+    return any(is_layer(one) and not one.built for one in tf.nest.flatten(protect))
+
+
+def _variables_of(value: Any) -> list[Any]:
+    if is_layer(value):
+        # Keras 2 raises if an unbuilt model is asked, though its layers may have been called.
+        if not value.built and hasattr(value, "layers"):
+            return [variable for layer in value.layers for variable in _variables_of(layer)]
+        return list(value.non_trainable_weights)
+    return list(value.non_trainable_variables) if isinstance(value, tf.Module) else [value]
+
+
 def protected_variables(protect: Any) -> list[Any]:
-    """The flat list that a `protect` argument names: variables, or a function giving them."""
-    variables = tf.nest.flatten(protect() if callable(protect) else protect)
+    """The flat list that a `protect` argument names.
+
+    That is variables, models and layers, which stand for their non-trainable weights, or a
+    function that gives any of these.
+    """
+    if callable(protect) and not (is_layer(protect) or isinstance(protect, tf.Module)):
+        protect = protect()
+    variables = [variable for one in tf.nest.flatten(protect) for variable in _variables_of(one)]
     for variable in variables:
         if not (hasattr(variable, "assign") and hasattr(variable, "dtype")):
             raise TypeError(
-                "protect must list variables, such as a BatchNormalization layer's "
-                f"`non_trainable_variables`, but holds {variable!r}."
+                "protect must list variables, layers or models, such as a BatchNormalization "
+                f"layer, but holds {variable!r}."
             )
-    return list(variables)
+    return variables
 
 
 class Protection:
@@ -33,6 +59,12 @@ class Protection:
 
     @tf.autograph.experimental.do_not_convert
     def __init__(self, protect: Any) -> None:
+        if is_unbuilt(protect) and tf.executing_eagerly():
+            warnings.warn(
+                "protect names a model that is not built yet, so this step cannot restore its "
+                "state. Build the model first.",
+                stacklevel=3,
+            )
         self._variables = [own_copy(variable) for variable in protected_variables(protect)]
         self._kept = [Kept.of(variable) for variable in self._variables]
         self._exit = contextlib.ExitStack()

@@ -1,0 +1,25 @@
+"""The rewrite, for an Estimator that `model_to_estimator` made of a `mixed_float16` model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_lossscale._tf.keras_wrappers import on_new_wrapper, track
+from tf_lossscale.scaler import LossScaler
+
+
+def in_place_of_keras_wrapper(scaler: LossScaler) -> Any:
+    """A context for a `model_fn`, in which a compiled Keras model leaves scaling to `scaler`.
+
+    Such a `model_fn` compiles a copy of the model, and Keras wraps its optimizer unasked. That
+    wrapper then hands the step to the optimizer inside it, and keeps the scaler in its
+    checkpoints, as the `model_fn` saves only what the model holds.
+    """
+
+    def stand_aside(wrapper: Any) -> None:
+        vars(wrapper)["get_updates"] = wrapper.inner_optimizer.get_updates
+        track(wrapper, scaler, "scaler")
+
+    return on_new_wrapper(tf.keras.mixed_precision.LossScaleOptimizer, stand_aside)
