@@ -124,32 +124,37 @@ def _log_max(rule, amaxes):
 
 
 def _adaptive(rule, amaxes):
-    scale, peak, below, in_a_row = rule.initial_scale, None, 0, 0
-    headroom = base = 1.5
+    scale, peak, depths, drops, climbing = rule.initial_scale, None, [], [], True
+    headroom = base = 0.75
     for amax in amaxes:
         if not math.isfinite(amax):
-            in_a_row += 1
-            drop = 2 ** min(in_a_row, 4)
-            scale = _clamp(rule, scale / 2**drop)
+            drops.append(2 ** min(len(drops) + 1 + climbing, 4))
+            scale = _clamp(rule, scale / 2 ** drops[-1])
             yield scale, False
             continue
         x = math.log2(amax) if amax else None
-        below = below + 1 if None not in (x, peak) and x <= peak - 4 else 0
-        if x is not None:
-            peak = x if peak is None else max(x, peak - min(1.25**below / 512, 8))
+        depths = [*depths, peak - x] if None not in (x, peak) and peak - x > 2 else []
+        if x is not None and (peak is None or x > peak):
+            peak = x if peak is None or drops else (3 * peak + x) / 4
+        elif x is not None:
+            peak = max(x, peak - math.prod(1 + depth / 32 for depth in depths) / 512)
         if peak is None:
-            scale = _clamp(rule, max(scale, min(4 * scale, 2.0**32)))
+            wanted = max(scale, min(4 * scale, 2.0**32))
         else:
-            if in_a_row:
-                needed = 16 - peak - (math.log2(scale) + drop - 2)
-                most = min((base if in_a_row == 1 else headroom) + 4, max(15, 15 - peak))
-                gain = max(0, min(needed, most) - headroom)
-                headroom, base = headroom + gain, base + (gain if in_a_row > 1 else 0)
+            if drops:
+                lone = drops == [2]
+                needed = 16 - peak - (math.log2(scale) + drops[-1] - 2)
+                most = min(headroom + 0.5, base + 4) if lone else headroom + 4
+                gain = max(0, min(needed, most, max(15, 15 - peak)) - headroom)
+                headroom, base = headroom + gain, base + (0 if lone else gain)
             elif x is not None:
-                headroom = max(0.5, headroom - 1 / 2000)
+                headroom = max(0.75, headroom - 1 / 8192)
                 base = min(base, headroom)
-            scale = _clamp(rule, 2.0 ** math.floor(16 - peak - headroom + 1e-6))
-        in_a_row = 0
+            wanted = 2.0 ** math.floor(16 - peak - headroom + 1e-6)
+            if not drops and wanted > 2 * scale:
+                wanted = max(wanted / 16, 2 * scale)
+        climbing = (climbing or bool(drops)) and _clamp(rule, wanted) > scale
+        scale, drops = _clamp(rule, wanted), []
         yield scale, False
 
 

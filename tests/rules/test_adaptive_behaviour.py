@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tf_lossscale import GradientStats
 from tf_lossscale.replay import Trace, read_trace, replay
 from tf_lossscale.rules import Adaptive, Backoff
 from tf_lossscale.scaler import LossScaler
@@ -63,6 +64,41 @@ def test_learns_the_hidden_gap(gap):
     result = replay(Adaptive(), Trace(_calm(), _calm() * 2.0**gap))
     assert result.skipped[100:].sum() <= 3
     assert result.mean_unused_bits <= 3
+
+
+@pytest.mark.parametrize("gap", [2, 3, 4])
+def test_climbing_finds_a_small_gap_with_one_skip(gap):
+    assert replay(Adaptive(), Trace(_calm(), _calm() * 2.0**gap)).skipped[:1000].sum() == 1
+
+
+def test_keeps_up_with_a_gap_that_outgrows_what_lone_overflows_may_teach():
+    result = replay(Adaptive(), Trace(_calm(), _calm() * np.exp2(np.linspace(0, 8, 6000))))
+    assert result.skipped.mean() < 0.01
+
+
+def test_a_lone_spike_costs_at_most_one_bit():
+    amax = _calm()
+    amax[1000] *= 2.0**10
+    result, undisturbed = replay(Adaptive(), Trace(amax)), replay(Adaptive(), Trace(_calm()))
+    assert result.skipped_steps == 1
+    assert np.log2(undisturbed.scale / result.scale)[1002:].max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("gap", "fields"),
+    [
+        (0, dict(scale=2.0**20, peak=-5.3, fall=1 / 512, headroom=0.5, base=0.5, drop=0)),
+        (0, dict(scale=2.0**19, peak=-4.5, fall=8, headroom=1.5, base=1.5, drop=0)),
+        (4, dict(scale=2.0**14, peak=-5.3, fall=1 / 512, headroom=5.5, base=1.5, drop=2)),
+    ],
+)
+def test_carries_on_from_a_state_of_the_first_release(gap, fields):
+    scaler, amaxes = LossScaler(Adaptive()), _calm()[:30]
+    for name, value in fields.items():
+        scaler.state.rule_variables[name].assign(value)
+    for amax in amaxes:
+        scaler.update(GradientStats.from_amax(amax))
+        assert 2**12 <= scaler.loss_scale * amaxes.max() * 2**gap < 2**16
 
 
 def test_zero_gradients_change_nothing():
