@@ -16,7 +16,7 @@ _TRACES = sorted((Path(__file__).parents[2] / "benchmarks" / "adaptive_traces").
 
 
 def _calm():
-    """As long as the recorded traces, so that one compiled loop serves every test."""
+    """As long as most recorded traces, so that one compiled loop serves most tests."""
     return np.exp2(np.random.default_rng(0).normal(-6, 0.2, 6000))
 
 
@@ -26,11 +26,11 @@ def test_skips_less_than_keras_with_few_unused_bits():
         for trace in map(read_trace, _TRACES)
         for size, gap in itertools.product([2.0**-10, 1, 2.0**10], [1, 16])
     ]
-    assert len(grid) == 24
+    assert len(grid) == 30
     ours = [replay(Adaptive(), trace) for trace in grid]
     keras_skips = sum(replay(Backoff(min_scale=None), trace).skipped_steps for trace in grid)
-    assert sum(run.skipped_steps for run in ours) <= 0.7 * keras_skips
-    assert np.mean([run.mean_unused_bits for run in ours]) <= 3.5
+    assert sum(run.skipped_steps for run in ours) <= 0.5 * keras_skips
+    assert np.mean([run.mean_unused_bits for run in ours]) <= 3.0
 
 
 @pytest.mark.parametrize("bits_off", [-20, 20])
