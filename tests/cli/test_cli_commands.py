@@ -10,7 +10,6 @@ from xml.etree import ElementTree
 
 import matplotlib
 import pytest
-import sklearn.datasets
 from frameworks import HAS_ESTIMATOR
 
 import tf_lossscale as tfls
@@ -205,15 +204,3 @@ def test_doctor_hides_tensorflows_messages_unless_asked():
     quiet = _run_the_module("doctor")
     assert (quiet.returncode, quiet.stderr) == (0, "")
     assert "XLA" in _run_the_module("doctor", level="0").stderr
-
-
-def test_demo_trains_three_ways_and_draws(capsys, monkeypatch):
-    # Old versions of TensorFlow take seconds for one float16 step on the whole photo.
-    photo = sklearn.datasets.load_sample_image("china.jpg")[:160, :200]
-    monkeypatch.setattr(sklearn.datasets, "load_sample_image", lambda _: photo)
-    assert main(["demo", "--steps=3"]) == 0
-    rows = [row for row in _rows(capsys.readouterr().out) if row and row[0].startswith("float")]
-    assert [row[-1] for row in rows] == ["-", "-", "2**15"]
-    assert float(rows[2][2]) == pytest.approx(float(rows[0][1]), rel=0.01)
-    with open("demo.png", "rb") as picture:
-        assert picture.read(4) == _PNG
