@@ -36,14 +36,14 @@ def test_functions_that_the_step_calls_are_left_alone():
     assert not np.isfinite(bench.values()).all()
 
 
-def test_plan_lists_passes_gradients_and_guarded_variables():
+def test_plan_lists_passes_gradients_and_reasons():
     step = tfls.rewrite(one_layer(Bench(), tf.compat.v1.train.GradientDescentOptimizer(0.1)))
     step(batch())
     assert str(step.plan).splitlines() == [
         "Backward pass 1, in step, from ones:",
         "  gradient w0",
-        "Guarded variables: 1",
-        "  w0",
+        "On a skipped step:",
+        "  w0 keeps its value: it is a weight",
         "Updates of the scale: 1",
     ]
 
@@ -91,7 +91,8 @@ def test_it_runs_as_a_graph_when_functions_run_eagerly():
     start = bench.values()
     tf.config.run_functions_eagerly(True)
     try:
-        step(batch())
+        with pytest.warns(RuntimeWarning, match="runs as a graph in spite of"):
+            step(batch())
         assert tf.config.functions_run_eagerly()
     finally:
         tf.config.run_functions_eagerly(False)
@@ -145,7 +146,8 @@ def test_returned_gradients_are_true_size_and_zero_on_overflow(compiled):
         return lambda x: bench.gradients_of(lambda x: bench.loss(bench.dense(x, weight)), x)[0]
 
     step = tfls.rewrite(tf.function(gradients(Bench()), jit_compile=compiled))
-    assert distance(step(batch()), gradients(Bench(tf.float32))(batch())) < 0.02
+    with pytest.warns(RuntimeWarning, match="last_applied"):
+        assert distance(step(batch()), gradients(Bench(tf.float32))(batch())) < 0.02
     step.scaler.assign_scale(OVERFLOWING)
     assert not step(batch()).numpy().any()
     assert step.scaler.report().last_skip.cause == "overflow"
@@ -166,7 +168,7 @@ def test_zero_mode_runs_the_optimizer_on_zeros(compiled):
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("protected", [False, True])
-def test_protect_restores_batch_statistics(compiled, protected):
+def test_batch_statistics_survive_a_bad_batch_and_with_protect_any_skip(compiled, protected):
     bench = Bench()
     norm = bench.layer(tf.keras.layers.BatchNormalization, [1, WIDTH])
     train = tf.function(
@@ -177,6 +179,10 @@ def test_protect_restores_batch_statistics(compiled, protected):
     before = norm.moving_mean.numpy()
     assert before.all()
     step(spoilt(np.inf))
+    assert np.array_equal(norm.moving_mean.numpy(), before)
+    step.scaler.assign_scale(OVERFLOWING)
+    step(batch(1))
+    assert step.scaler.report().skipped_steps == 2
     assert np.array_equal(norm.moving_mean.numpy(), before) == protected
 
 

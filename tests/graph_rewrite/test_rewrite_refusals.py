@@ -1,6 +1,7 @@
-"""What the pass cannot prove right, it refuses, with the graph as it was."""
+"""What cannot be made safe is refused, with the graph as it was."""
 
-import numpy as np
+import re
+
 import pytest
 import tensorflow as tf
 from rewrite_bench import Bench, batch
@@ -8,51 +9,20 @@ from rewrite_bench import Bench, batch
 import tf_lossscale as tfls
 
 
-def through(backward):
-    @tf.custom_gradient
-    def identity(x):
-        return tf.identity(x), backward
-
-    return identity
-
-
-NOT_LINEAR = {
-    "clip_by_value": lambda dy: tf.clip_by_value(dy, -0.1, 0.1),
-    "clip_by_norm": lambda dy: tf.clip_by_norm(dy, 0.1),
-    "sign": tf.sign,
-    "square": lambda dy: dy * dy,
-    "noise": lambda dy: dy + tf.random.normal(tf.shape(dy), dtype=dy.dtype),
-    "threshold": lambda dy: tf.where(tf.abs(dy) > 0.01, dy, tf.zeros_like(dy)),
-    "branch": lambda dy: tf.cond(tf.reduce_max(dy) > 0.01, lambda: dy, lambda: dy * 2),
-    "python": lambda dy: tf.reshape(tf.numpy_function(np.tanh, [dy], dy.dtype), tf.shape(dy)),
-}
-
-
-@pytest.mark.parametrize("nested", [False, True])
-@pytest.mark.parametrize("name", NOT_LINEAR)
-def test_custom_gradient_that_is_not_linear(name, nested):
-    bench = Bench()
-    first, second = bench.weight(), bench.weight()
-
-    def model(x):
-        return bench.dense(through(NOT_LINEAR[name])(bench.dense(x, first)), second)
-
-    model = tf.function(model) if nested else model
-    step = tfls.rewrite(bench.step(lambda x: bench.loss(model(x))))
-    before = bench.values()
-    with pytest.raises(tfls.RewriteError, match=r"at op '.+'.*linear.*LossScaler\.gradient"):
-        step(batch())
-    assert (bench.values() == before).all()
+def refused(words):
+    """A refusal that names a line of this file, its reason and the way out."""
+    pattern = rf"{re.escape(__file__)}:\d+\).*{words}.*LossScaler\.gradient"
+    return pytest.raises(tfls.RewriteError, match=pattern)
 
 
 def test_nothing_to_rewrite():
-    with pytest.raises(tfls.RewriteError, match="nothing to rewrite"):
+    with refused("nothing to rewrite"):
         tfls.rewrite(lambda x: x * tf.ones([4], name="ones"))(batch())
 
 
 def test_step_that_we_scale_already():
     weight, scaler, optimizer = tf.Variable(1.0), tfls.LossScaler(), tf.keras.optimizers.SGD()
-    with pytest.raises(tfls.RewriteError, match="already scaled by tf_lossscale"):
+    with refused("already scaled by tf_lossscale"):
         tfls.rewrite(lambda: scaler.minimize(optimizer, lambda: weight * 2, [weight]))()
 
 
@@ -60,9 +30,9 @@ def test_step_that_is_rewritten_already():
     bench = Bench()
     weight = bench.weight()
     step = tfls.rewrite(bench.step(lambda x: bench.loss(bench.dense(x, weight))))
-    with pytest.raises(tfls.RewriteError, match="one scaler must be in force"):
+    with refused("one scaler must be in force"):
         tfls.rewrite(step)
-    with pytest.raises(tfls.RewriteError, match="one scaler must be in force"):
+    with refused("one scaler must be in force"):
         tfls.rewrite(lambda x: step(x))(batch())
 
 
@@ -76,7 +46,7 @@ def test_step_that_keras_scales_already():
             loss = scale(weight * 2)
         optimizer.apply_gradients([(tape.gradient(loss, weight), weight)])
 
-    with pytest.raises(tfls.RewriteError, match="auto_scale_loss=False"):
+    with refused("auto_scale_loss=False"):
         tfls.rewrite(step)()
 
 
@@ -89,7 +59,7 @@ def test_gradient_stored_in_a_table():
             loss = weight * weight
         table.insert(tf.constant(1, tf.int64), tape.gradient(loss, weight))
 
-    with pytest.raises(tfls.RewriteError, match="in a table"):
+    with refused("in a table"):
         tfls.rewrite(step)()
 
 
@@ -103,17 +73,46 @@ def test_backward_pass_in_a_function_of_a_dataset():
     def step(x):
         weight.assign_sub(tf.data.Dataset.from_tensors(x).reduce(tf.zeros([4, 4]), add))
 
-    with pytest.raises(tfls.RewriteError, match=r"iter\(dataset\)"):
+    with refused(r"iter\(dataset\)"):
         tfls.rewrite(step)(batch())
+
+
+def test_weight_trained_from_a_gradient_that_is_differentiated_again():
+    weight = tf.Variable(2.0, name="weight")
+
+    def step():
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                loss = tf.sin(weight * weight)
+            gradient = inner.gradient(loss, weight)
+            penalty = tf.square(gradient)
+        weight.assign_sub(gradient + outer.gradient(penalty, weight))
+
+    with refused("weight weight is trained from a gradient that is also differentiated"):
+        tfls.rewrite(step)()
+    assert float(weight) == 2
+
+
+def test_gradient_written_to_a_variable_chosen_at_run_time():
+    first, second = tf.Variable(1.0), tf.Variable(2.0)
+
+    def step(flag):
+        with tf.GradientTape() as tape:
+            loss = first * second
+        handle = tf.cond(flag, lambda: first.handle, lambda: second.handle)
+        tf.raw_ops.AssignSubVariableOp(resource=handle, value=tape.gradient(loss, first))
+
+    with refused("chosen at run time"):
+        tfls.rewrite(step)(tf.constant(True))
 
 
 def test_refused_session_graph_is_unchanged():
     with tf.Graph().as_default() as graph:
         weight = tf.Variable(1.0)
-        loss = through(tf.sign)(weight * 2) * 3
-        train_op = tf.compat.v1.train.GradientDescentOptimizer(0.1).minimize(loss)
+        table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 0.0)
+        train_op = table.insert(tf.constant(1, tf.int64), tf.gradients(weight * weight, weight)[0])
         before = graph.as_graph_def()
-        with pytest.raises(tfls.RewriteError, match="Sign"):
+        with refused("in a table"):
             tfls.v1.rewrite_graph(train_op)
         assert graph.as_graph_def() == before
 

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 import tensorflow as tf
+from tensorflow.python.eager import context as eager_context
 from tensorflow.python.eager import record
 from tensorflow.python.ops import control_flow_ops, control_flow_util
 from tensorflow.python.saved_model import save_context
@@ -33,12 +34,16 @@ def was_traced_for_xla(graph: tf.Graph) -> bool:
 
 @contextlib.contextmanager
 def adding_ops(graph: tf.Graph, *, xla: bool) -> Iterator[None]:
-    """Reopens a finished graph, outside any tape, name scope or control dependency."""
+    """Reopens a finished graph, outside any tape, name scope, control dependency or callback."""
     with contextlib.ExitStack() as stack:
         for context in (graph.as_default(), record.stop_recording()):
             stack.enter_context(context)
         stack.enter_context(graph.control_dependencies(None))
         stack.enter_context(graph.name_scope(None))
+        # `enable_check_numerics` would put a check behind each op, and ours handle inf and NaN.
+        thread = eager_context.context()
+        stack.callback(setattr, thread, "invoking_op_callbacks", thread.invoking_op_callbacks)
+        thread.invoking_op_callbacks = True
         if xla:
             compiled = control_flow_ops.XLAControlFlowContext()
             compiled.Enter()

@@ -72,12 +72,14 @@ def copy_function_graph(graph: tf.Graph, name: str) -> Any:
     return copy
 
 
-def add_function(graph: tf.Graph, body: Any, original: str) -> str:
+def add_function(graph: tf.Graph, body: Any, original: str, *, inline: bool = True) -> str:
     """Makes `body` callable from `graph`, with the attributes of `original`. Returns its name."""
     stale = ("_input_shapes", "forward_function_name", "backward_function_name")
     attributes = function_definition(graph, original).attr
     name = f"{original}_tfls_{ops.uid()}"
     kept = {key: attributes[key] for key in attributes if key not in stale}
+    if not inline:
+        kept["_noinline"] = tf.compat.v1.AttrValue(b=True)
     graph._add_function_recursive(atomic_function.from_func_graph(name, body, kept))
     return name
 
@@ -90,3 +92,13 @@ def add_empty_function(graph: tf.Graph, dtypes: Sequence[tf.DType]) -> str:
     name = f"tfls_nothing_{ops.uid()}"
     graph._add_function_recursive(atomic_function.from_func_graph(name, body, {}))
     return name
+
+
+def traced_ops(graph: tf.Graph, name: str) -> dict[str, tf.Operation]:
+    """The ops of a called function as they were first made, by their names in a copy."""
+    traced = traced_function_graph(graph, name)
+    parameters = {tensor.op for tensor in traced.inputs}
+    ops = [op for op in traced.get_operations() if op not in parameters]
+    # A node is renamed where it clashes with an argument, but the order stays.
+    pairs = list(zip(function_definition(graph, name).node_def, ops, strict=False))
+    return {node.name: op for node, op in pairs} if all(n.op == o.type for n, o in pairs) else {}

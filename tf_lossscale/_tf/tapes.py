@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import record
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import backprop, record
 
 
 def tape_is_recording() -> bool:
@@ -26,3 +28,15 @@ def on_backward_pass(tensor: tf.Tensor, callback: Callable[[], None]) -> tf.Tens
         copy = tf.identity(tensor)
     record.record_operation("tfls_backward_pass", [copy], [tensor], backward)
     return copy
+
+
+def on_eager_variable_gradient(callback: Callable[[], None] | None) -> None:
+    """Calls back whenever a tape differentiates a variable eagerly, until it is given `None`."""
+
+    def gradient_function(op_name: str, *args: Any) -> Any:
+        if op_name in ("ReadVariableOp", "ResourceGather") and tf.executing_eagerly():
+            callback()  # type: ignore[misc]
+        return backprop._gradient_function(op_name, *args)
+
+    chosen = backprop._gradient_function if callback is None else gradient_function
+    pywrap_tfe.TFE_Py_RegisterGradientFunction(chosen)

@@ -23,3 +23,22 @@ def never_eager(function: Any) -> Any:
     """Makes a `tf.function` of our own ignore `run_functions_eagerly`, and returns it."""
     function.__class__ = _GraphOnly
     return function
+
+
+def make_when_restored(
+    owner: type, name_of: Callable[[Any], str], make: Callable[[Any], Any]
+) -> None:
+    """Has a class's instances make one child of theirs as soon as a checkpoint asks for it.
+
+    TensorFlow would otherwise set the child's values aside, and leave them out of the next save.
+    """
+    own = vars(owner).get("_lookup_dependency")
+
+    def lookup(self: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        if name == name_of(self):
+            return make(self)
+        if own is not None:
+            return own(self, name, *args, **kwargs)
+        return super(owner, self)._lookup_dependency(name, *args, **kwargs)  # type: ignore[arg-type]
+
+    owner._lookup_dependency = lookup  # type: ignore[attr-defined]

@@ -2,94 +2,158 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from tf_lossscale._tf.contexts import adding_ops, in_xla_context
-from tf_lossscale._tf.tracing import clone_function, never_eager
+from tf_lossscale._tf.tracing import clone_function, make_when_restored, never_eager
 from tf_lossscale.config import as_rule
 from tf_lossscale.graph_rewrite import registration, rewriter
-from tf_lossscale.graph_rewrite.edit import edit
 from tf_lossscale.graph_rewrite.errors import refusal
 from tf_lossscale.graph_rewrite.plan import Plan, joined
+from tf_lossscale.graph_rewrite.rewriter import Listed, Warner
+from tf_lossscale.monitoring.stalls import StallAlarm
 from tf_lossscale.scaler import LossScaler
 
 _plain = tf.autograph.experimental.do_not_convert
+_NOT_EAGER = (
+    "The rewritten step {!r} runs as a graph in spite of `tf.config.run_functions_eagerly(True)`, "
+    "since only a graph can be rewritten. To debug it eagerly, without loss scaling, call its "
+    "`python_function`."
+)
+_AS_ON_A_FUNCTION = (
+    "input_signature",
+    "experimental_get_tracing_count",
+    "experimental_get_compiler_ir",
+)
 
 
 def _python_function(fn: Any) -> Any:
     return fn.python_function if isinstance(fn, tf.types.experimental.PolymorphicFunction) else fn
 
 
+@dataclasses.dataclass(frozen=True)
 class _Request:
-    """The arguments of `rewrite`, and what was traced for them, out of a checkpoint's sight."""
+    """The arguments of `rewrite`."""
 
-    def __init__(self, fn: Any, scaler: Any, protect: Any, loss: Any) -> None:
-        self.fn, self.scaler, self.protect, self.loss = fn, scaler, protect, loss
+    fn: Any
+    scaler: Any
+    listed: Listed
+    loss: Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Method:
+    """Stands for a request: that of a class's attribute, for one instance. So it can be copied."""
+
+    owner: type
+    attribute: str
+    instance: Any
+
+    def request(self) -> _Request:
+        request = vars(self.owner)[self.attribute]._traces.request
+        listed = Listed(*map(self._of_instance, (request.listed.protect, request.listed.advance)))
+        bound = request.fn.__get__(self.instance, type(self.instance))
+        return dataclasses.replace(request, fn=bound, listed=listed)
+
+    def _of_instance(self, variables: Any) -> Any:
+        takes_it = callable(variables) and inspect.signature(variables).parameters
+        return functools.partial(variables, self.instance) if takes_it else variables
+
+
+class _Traces:
+    """What was traced for a request, out of a checkpoint's sight. A copy traces afresh."""
+
+    def __init__(self, source: _Request | _Method) -> None:
+        self._source = source
         self.functions: dict[bool, Any] = {}
-        self.attribute: str | None = None
         self.plan: Plan | None = None
+        self.alarm: StallAlarm | None = None
+        self.warn = Warner()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Traces, (self._source,)
+
+    @functools.cached_property
+    def request(self) -> _Request:
+        return self._source.request() if isinstance(self._source, _Method) else self._source
 
 
 class _Trace:
     """One trace of a step: first the bodies of its dataset loops, then its own graph."""
 
-    def __init__(self, request: _Request, scaler: LossScaler, root: Any) -> None:
-        self._request, self._scaler, self._root = request, scaler, id(root)
+    def __init__(self, traces: _Traces, scaler: LossScaler, root: Any) -> None:
+        self._traces, self._scaler, self._root = traces, scaler, id(root)
         self._plans: list[Plan] = []
 
     def rewrite(self, graph: Any) -> None:
-        request, scaler, is_root = self._request, self._scaler, id(graph) == self._root
-        analysis = rewriter.plan_for(
+        request, scaler, is_root = self._traces.request, self._scaler, id(graph) == self._root
+        analysis = rewriter.analyse(
             graph,
+            request.listed,
             explicit=is_root,
             on_overflow=scaler.on_overflow,
             sum_across_workers=scaler.sum_across_workers,
-            protect=request.protect,
             may_be_empty=bool(self._plans),
         )
-        if analysis is not None and analysis.plan.backward_passes:
+        if analysis.scaled:
             loss = None
             if request.loss is not None and is_root:
                 with adding_ops(graph, xla=analysis.root.xla):
                     loss = rewriter.loss_tensors(request.loss(graph.structured_outputs), graph)
-            edit(analysis, scaler, loss)
-            self._plans.append(analysis.plan)
-            request.plan = joined(self._plans)
+            self._plans.append(rewriter.apply(analysis, scaler, self._traces.warn, loss)[0])
+            self._traces.plan = joined(self._plans)
 
 
 class Rewritten(tf.Module):
     """A rewritten step. Call it like the original, or put it in a `tf.train.Checkpoint`."""
 
-    def __init__(self, fn: Any, scaler: Any, protect: Any, loss: Any) -> None:
+    def __init__(self, source: _Request | _Method) -> None:
         super().__init__()
-        self._request = _Request(fn, scaler, protect, loss)
-        self.__doc__ = getattr(fn, "__doc__", None)
-        self.__name__ = getattr(fn, "__name__", type(fn).__name__)
-        self._scaler = scaler if isinstance(scaler, LossScaler) else None
+        self._traces = _Traces(source)
+        request = self._traces.request
+        self.__doc__ = getattr(request.fn, "__doc__", None)
+        self.__name__ = getattr(request.fn, "__name__", type(request.fn).__name__)
+        self._scaler = request.scaler if isinstance(request.scaler, LossScaler) else None
+
+    def __repr__(self) -> str:
+        scaler = self._traces.request.scaler if self._scaler is None else self._scaler
+        return f"<rewritten step {self.__name__}{self.__signature__}, with {scaler!r}>"
 
     @property
     def scaler(self) -> LossScaler:
         """The scaler in force."""
+        given = self._traces.request.scaler
+        # A scaler that a method was given is shared by all instances, their copies included.
+        if isinstance(given, LossScaler) and self._scaler is not given:
+            self._scaler = given
         # Made on first use: a decorator runs at import, when devices may not be set up yet.
         if self._scaler is None:
-            self._scaler = LossScaler(self._request.scaler)
+            self._scaler = LossScaler(given)
         return self._scaler
 
     @property
+    def plan(self) -> Plan | None:
+        """What the pass found in the latest trace; `None` before the first."""
+        return self._traces.plan
+
+    @property
+    def python_function(self) -> Any:
+        """The step as it was written, as on a `tf.function`."""
+        return _python_function(self._traces.request.fn)
+
+    @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(_python_function(self._request.fn))
+        return inspect.signature(self.python_function)
 
     def __getattr__(self, name: str) -> Any:
-        if name in (
-            "input_signature",
-            "experimental_get_tracing_count",
-            "experimental_get_compiler_ir",
-        ):
+        if name in _AS_ON_A_FUNCTION:
             return getattr(self._function(), name)
         raise AttributeError(f"A rewritten step has no attribute {name!r}.")
 
@@ -101,34 +165,40 @@ class Rewritten(tf.Module):
         return self.scaler if name == "scaler" else None
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self._request.attribute = name
+        make_when_restored(owner, self._name_on, self.__get__)
+
+    def _place_in(self, kind: type) -> tuple[type, str]:
+        """The class and the attribute that hold this step as a method."""
+        places = ((c, name) for c in kind.__mro__ for name, one in vars(c).items() if one is self)
+        return next(places)
+
+    def _name_on(self, instance: Any) -> str:
+        _, name = self._place_in(type(instance))
+        # An overriding method may reach this one through `super()`, and keeps the plain name.
+        if inspect.getattr_static(type(instance), name, None) is self:
+            return name
+        return f"_{name}_{getattr(self._traces.request.fn, '__qualname__', '').replace('.', '_')}"
 
     def __get__(self, instance: Any, owner: type | None = None) -> Rewritten:
         """Gives each instance its own step, as an attribute that its checkpoint includes."""
-        request = self._request
-        if instance is None or not hasattr(request.fn, "__get__"):
+        if instance is None or not hasattr(self._traces.request.fn, "__get__"):
             return self
-        name = request.attribute or self.__name__
-        # An overriding method may reach this one through `super()`, and keeps the plain name.
-        if inspect.getattr_static(type(instance), name, None) is not self:
-            name = f"_{name}_{getattr(request.fn, '__qualname__', '').replace('.', '_')}"
+        name = self._name_on(instance)
         if name not in vars(instance):
-            protect = request.protect
-            if callable(protect) and inspect.signature(protect).parameters:
-                protect = functools.partial(protect, instance)
-            bound = request.fn.__get__(instance, owner)
+            step = Rewritten(_Method(*self._place_in(type(instance)), instance))
             vars(instance)[name] = None  # A tf.Module reads an attribute before it sets it.
-            setattr(instance, name, Rewritten(bound, request.scaler, protect, request.loss))
+            setattr(instance, name, step)
         return vars(instance)[name]  # type: ignore[no-any-return]
-
-    @property
-    def plan(self) -> Plan | None:
-        """What the pass found in the latest trace; `None` before the first."""
-        return self._request.plan
 
     @_plain
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function()(*args, **kwargs)
+        function, traces = self._function(), self._traces
+        if tf.config.functions_run_eagerly():
+            traces.warn(_NOT_EAGER.format(self.__name__))
+        result = function(*args, **kwargs)
+        traces.alarm = traces.alarm or StallAlarm(self.scaler)
+        traces.alarm.after_call()
+        return result
 
     def get_concrete_function(self, *args: Any, **kwargs: Any) -> Any:
         """The rewritten graph for these arguments, as with a `tf.function`."""
@@ -139,29 +209,29 @@ class Rewritten(tf.Module):
             raise refusal(None, rewriter.IN_ONE_REPLICA)
         # TensorFlow would reuse a plain trace inside a compiled caller, but the edits differ.
         compiled = in_xla_context()
-        functions = self._request.functions
+        functions = self._traces.functions
         if compiled not in functions:
             functions[compiled] = never_eager(self._new_function(self.scaler))
         return functions[compiled]
 
     def _new_function(self, scaler: LossScaler) -> Any:
-        request = self._request
-        python_function = _python_function(request.fn)
+        traces, python_function = self._traces, self.python_function
 
         @_plain
         def claim() -> None:
             root = tf.compat.v1.get_default_graph()
-            registration.claim(root, _Trace(request, scaler, root).rewrite)
+            registration.claim(root, _Trace(traces, scaler, root).rewrite)
 
         def step(*args: Any, **kwargs: Any) -> Any:
             claim()
             return python_function(*args, **kwargs)
 
-        step.__name__ = self.__name__
+        # AutoGraph would look for a lambda's source in this file, by the name "<lambda>".
+        step.__name__ = re.sub(r"\W", "", self.__name__) or "step"
         step.__signature__ = self.__signature__  # type: ignore[attr-defined]
-        if python_function is request.fn:
+        if python_function is traces.request.fn:
             return tf.function(step)
-        return clone_function(request.fn, step)
+        return clone_function(traces.request.fn, step)
 
 
 def rewrite(
@@ -169,6 +239,7 @@ def rewrite(
     scaler: Any = None,
     *,
     protect: Any = (),
+    advance: Any = (),
     loss: Callable[[Any], Any] | None = None,
 ) -> Any:
     """Adds loss scaling to the graph of a training step, leaving the step itself alone.
@@ -181,14 +252,17 @@ def rewrite(
         scaler: A `LossScaler`, or a rule for a new one.
         protect: Variables that a skipped step restores, or a function that returns them. On a
             method, that function may take the instance.
+        advance: Variables that a skipped step still writes, given in the same way.
         loss: Picks the loss from `fn`'s result, so that a skip can be blamed on it.
 
     Returns:
         A callable like `fn` that always runs as a graph, with `.scaler` and `.plan`. Its first
-        call raises `RewriteError` if the pass cannot prove its edit right.
+        call raises `RewriteError` for a step that cannot be made safe.
     """
     if fn is None:
-        return functools.partial(rewrite, scaler=scaler, protect=protect, loss=loss)
+        return functools.partial(
+            rewrite, scaler=scaler, protect=protect, advance=advance, loss=loss
+        )
     if isinstance(fn, Rewritten):
         raise refusal(None, "the function is rewritten already, and one scaler must be in force.")
     if not callable(fn):
@@ -198,6 +272,5 @@ def rewrite(
         )
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a function of the step's result, but is {loss!r}.")
-    return Rewritten(
-        fn, scaler if isinstance(scaler, LossScaler) else as_rule(scaler), protect, loss
-    )
+    scaler = scaler if isinstance(scaler, LossScaler) else as_rule(scaler)
+    return Rewritten(_Request(fn, scaler, Listed(protect, advance), loss))

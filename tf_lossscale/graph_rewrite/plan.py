@@ -1,14 +1,9 @@
-"""What the analysis decided: for the edit, and in words for the user."""
+"""What the rewrite decided, in words for the user."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any
-
-from tf_lossscale.graph_rewrite.backward import BackwardPass
-from tf_lossscale.graph_rewrite.variables import Variable
-from tf_lossscale.graph_rewrite.view.graph import Body, Node, Value
+from collections.abc import Sequence
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,8 +12,8 @@ class PlannedPass:
 
     Attributes:
         graph: The function that it is in.
-        seeds: The ops whose outputs are multiplied by the scale.
-        gradients: What is unscaled: variables' names, or ops' where no variable is known.
+        seeds: The ops whose outputs it starts from.
+        gradients: What leaves it: variables' names, or ops' where no variable is known.
     """
 
     graph: str
@@ -33,10 +28,12 @@ class Plan:
     Attributes:
         backward_passes: The passes that are scaled, in order.
         guarded_variables: The variables that a skipped step leaves as they were.
-        copied_variables: Those of them that are written before the verdict is known, and so are
-            copied on every step.
-        unscaled: The first op of each group of backward ops that is left unscaled.
+        copied_variables: The variables that are copied on every step, as they are written before
+            the verdict is known.
+        unscaled: The first op of each backward pass that runs at true size as a whole.
         updates: How many update ops were added: one for each training step in the graph.
+        islands: The parts of scaled passes that run at true size.
+        reasons: Each variable that the step writes, with what a skip does to it and why.
     """
 
     backward_passes: tuple[PlannedPass, ...]
@@ -44,6 +41,8 @@ class Plan:
     copied_variables: tuple[str, ...]
     unscaled: tuple[str, ...]
     updates: int
+    islands: tuple[str, ...] = ()
+    reasons: tuple[tuple[str, str], ...] = ()
 
     def __str__(self) -> str:
         lines = []
@@ -52,92 +51,15 @@ class Plan:
                 f"Backward pass {number}, in {found.graph}, from {', '.join(found.seeds)}:"
             )
             lines += [f"  gradient {name}" for name in found.gradients]
-        lines.append(f"Guarded variables: {len(self.guarded_variables)}")
+        lines += [f"Island at true size: {island}" for island in self.islands]
+        lines += [f"At true size: the backward pass from {name}" for name in self.unscaled]
+        lines.append("On a skipped step:")
         copied = set(self.copied_variables)
-        lines += [f"  {name}{' (copied)' * (name in copied)}" for name in self.guarded_variables]
-        lines += [f"Left unscaled: the backward ops from {name}" for name in self.unscaled]
+        lines += [f"  {name} {why}{' (copied)' * (name in copied)}" for name, why in self.reasons]
         return "\n".join([*lines, f"Updates of the scale: {self.updates}"])
 
 
 def joined(plans: Sequence[Plan]) -> Plan:
     """One plan for graphs that were rewritten one by one."""
-    return Plan(
-        tuple(found for plan in plans for found in plan.backward_passes),
-        tuple(name for plan in plans for name in plan.guarded_variables),
-        tuple(name for plan in plans for name in plan.copied_variables),
-        tuple(name for plan in plans for name in plan.unscaled),
-        sum(plan.updates for plan in plans),
-    )
-
-
-@dataclasses.dataclass(eq=False)
-class Guard:
-    """Keeps one variable as it was when any of `passes` overflows.
-
-    `early` means that some write comes before the verdict, so the variable has to be copied.
-    """
-
-    handle: Value
-    passes: tuple[BackwardPass, ...]
-    writes: list[Node]
-    early: bool
-
-
-@dataclasses.dataclass(eq=False)
-class Frame:
-    """The edits in one graph: the outermost, or a private copy of a function for one call.
-
-    Attributes:
-        passes: This graph's own backward passes to scale.
-        children: For each call that leads to more, a frame or `None` for each of its functions.
-        guards: The variables to keep on a skipped step.
-        owned: The passes, here or below, that make up the training step which ends here.
-        shares_verdict: Whether the caller guards writes of its own by the passes in `owned`.
-        zeroed_together: Passes whose gradients are all zeroed when one of them overflows.
-        spans: For each pass here or below, the positions in this graph where it starts and ends.
-    """
-
-    body: Body
-    name: str
-    xla: bool
-    variables: dict[Value, Variable]
-    passes: list[BackwardPass] = dataclasses.field(default_factory=list)
-    children: dict[Node, list[Frame | None]] = dataclasses.field(default_factory=dict)
-    guards: dict[Variable, Guard] = dataclasses.field(default_factory=dict)
-    owned: list[BackwardPass] = dataclasses.field(default_factory=list)
-    shares_verdict: bool = False
-    zeroed_together: list[tuple[BackwardPass, ...]] = dataclasses.field(default_factory=list)
-    spans: dict[BackwardPass, tuple[int, int]] = dataclasses.field(default_factory=dict)
-
-    def below(self, node: Node) -> list[Frame]:
-        """The frames of one call."""
-        return [frame for frame in self.children.get(node, ()) if frame is not None]
-
-    def walk(self) -> Iterator[Frame]:
-        """This frame and all below it."""
-        yield self
-        for node in self.children:
-            for frame in self.below(node):
-                yield from frame.walk()
-
-
-@dataclasses.dataclass
-class Analysis:
-    """All that the edit needs.
-
-    Attributes:
-        root: The outermost frame.
-        names: What to call each gradient.
-        feeding: Passes whose gradients go into a later pass's loss.
-        strategy: The strategy of the graph's variables, if any.
-        unapplied: Whether gradients shaped like weights were found that train nothing.
-        narrow: The gradients that have to be handed on in float16.
-    """
-
-    root: Frame
-    plan: Plan
-    names: dict[Value, str]
-    feeding: set[BackwardPass]
-    strategy: Any
-    unapplied: bool
-    narrow: list[str]
+    columns = ([getattr(plan, field.name) for plan in plans] for field in dataclasses.fields(Plan))
+    return Plan(*(sum(column[1:], column[0]) for column in columns))

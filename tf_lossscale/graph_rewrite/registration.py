@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,22 +9,40 @@ from typing import Any
 import tensorflow as tf
 
 from tf_lossscale._tf.graphs import graph_transforms
+from tf_lossscale._tf.tapes import on_eager_variable_gradient
 from tf_lossscale.graph_rewrite import rewriter
-from tf_lossscale.graph_rewrite.edit import edit
+from tf_lossscale.graph_rewrite.decide.analysis import Analysis
+from tf_lossscale.graph_rewrite.decide.refusals import IN_A_DATASET
 from tf_lossscale.graph_rewrite.errors import refusal
+from tf_lossscale.graph_rewrite.rewriter import Listed, Warner
+from tf_lossscale.monitoring.stalls import StallAlarm
 from tf_lossscale.scaler import LossScaler
+from tf_lossscale.step.skipping import in_session
 
 _claims: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 _enabled: Registration | None = None
 
 _UNAPPLIED = (
     "The function {!r} computes weight gradients but does not apply them, so the registered "
-    "rewrite left them unscaled. Wrap that function in `tfls.rewrite`, or compute and apply them "
-    "in one `tf.function`."
+    "rewrite left them unscaled. Compute and apply them in one `tf.function`. Or wrap this one in "
+    "`tfls.rewrite`, and apply its gradients only `if scaler.last_applied:`."
+)
+_NO_PASS = (
+    "The function {!r} writes weights in a float16 graph, but no backward pass was found in it, "
+    "so the registered rewrite scaled nothing. If it trains, scale it with a `tfls.LossScaler`."
 )
 _EAGER = (
     "Functions are running eagerly, so no graph is traced and the registered rewrite scales "
     "nothing. Turn off `tf.config.run_functions_eagerly`, or use `tfls.rewrite`."
+)
+_EAGER_GRADIENT = (
+    "A variable's gradient was computed eagerly, as under `compile(run_eagerly=True)`, where the "
+    "registered rewrite has no graph to scale. Run the step in a `tf.function`, or use a "
+    "`tfls.LossScaler` or an optimizer wrapper."
+)
+_SESSION = (
+    "The registered rewrite sees only functions, not a graph that is built for a Session. For "
+    "that, use `tfls.v1.rewrite_graph` or `tfls.v1.rewrite_model_fn`."
 )
 
 
@@ -68,79 +85,96 @@ def _transform(graph: Any) -> None:
         while outer.building_function and outer not in _claims:
             outer = outer.outer_graph
         if outer not in _claims:
-            _enabled.rewrite(graph)
+            _enabled._rewrite(graph)
 
 
 class Registration:
     """What `enable_graph_rewrite` returns. As a context manager it yields the scaler."""
 
-    def __init__(self, scaler: LossScaler, protect: Any, previous: Registration | None) -> None:
+    def __init__(self, scaler: LossScaler, listed: Listed, previous: Registration | None) -> None:
         self.scaler = scaler
-        self._protect = protect
+        self._listed = listed
         self._previous = previous
-        self._warned: set[str] = set()
+        self._warn = Warner()
+        self._alarm = StallAlarm(scaler)
 
     def __enter__(self) -> LossScaler:
         return self.scaler
 
     def __exit__(self, *_: Any) -> None:
-        global _enabled
-        self.check_not_eager()
-        _enabled = self._previous
+        _put_in_force(self._previous)
 
-    def _warn_once(self, message: str, *details: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message.format(*details), RuntimeWarning, stacklevel=4)
-
-    def check_not_eager(self) -> None:
+    def _check(self) -> None:
         """Warns if there are no graphs to rewrite."""
         if tf.config.functions_run_eagerly():
-            self._warn_once(_EAGER)
+            self._warn(_EAGER)
+        if in_session():
+            self._warn(_SESSION)
 
-    def rewrite(self, graph: Any) -> None:
+    def _rewrite(self, graph: Any) -> None:
         """Rewrites a graph if it trains something."""
         nested = graph.outer_graph.building_function
         in_replica = rewriter.in_one_of_many_replicas()
         if in_replica and nested:
             return  # The function that calls `strategy.run` will show all replicas at once.
-        analysis = rewriter.plan_for(
+        if not any(tensor.dtype == tf.resource for tensor in graph.inputs):
+            return
+        analysis = rewriter.analyse(
             graph,
+            self._listed,
             explicit=False,
             on_overflow=self.scaler.on_overflow,
             sum_across_workers=self.scaler.sum_across_workers,
-            protect=self._protect,
         )
-        if analysis is None:
-            return
-        if analysis.unapplied and not nested:
-            self._warn_once(_UNAPPLIED, graph.name)
-        if analysis.plan.backward_passes:
+        if not nested:
+            self._warn_of_what_stays_unscaled(analysis)
+        if analysis.scaled:
             if in_replica:
                 raise refusal(None, rewriter.IN_ONE_REPLICA)
-            edit(analysis, self.scaler)
+            rewriter.apply(analysis, self.scaler, self._warn)
+
+    def _warn_of_what_stays_unscaled(self, analysis: Analysis) -> None:
+        name = analysis.root.name
+        left = (v for region in analysis.unscaled() for v in region.results)
+        if not set(left).isdisjoint(analysis.gradients_like_weights()):
+            self._warn(_UNAPPLIED.format(name), kind=_UNAPPLIED)
+        elif analysis.dataset_loop is not None:
+            self._warn(f"The registered rewrite left part of {name!r} unscaled: {IN_A_DATASET}")
+        elif not analysis.root.spans and analysis.trains_without_a_pass():
+            self._warn(_NO_PASS.format(name))
 
 
-def enable_graph_rewrite(scaler: Any = None, *, protect: Any = ()) -> Registration:
+def _put_in_force(registration: Registration | None) -> None:
+    global _enabled
+    ended, _enabled = _enabled, registration
+    on_eager_variable_gradient(
+        None if registration is None else lambda: registration._warn(_EAGER_GRADIENT)
+    )
+    for one in filter(None, (ended, registration)):
+        one._check()
+    if ended is not None and not in_session():
+        ended._alarm.check()
+
+
+def enable_graph_rewrite(
+    scaler: Any = None, *, protect: Any = (), advance: Any = ()
+) -> Registration:
     """Adds loss scaling to every training graph that is traced from now on.
 
     Args:
         scaler: A `LossScaler`, or a rule for a new one. All the graphs share it.
         protect: Variables that a skipped step restores, or a function that returns them.
+        advance: Variables that a skipped step still writes, given in the same way.
 
     Returns:
         An object with `.scaler`. As a context manager it yields that, and ends the rewriting.
     """
-    global _enabled
     _install()
-    _enabled = Registration(rewriter.as_scaler(scaler), protect, _enabled)
-    _enabled.check_not_eager()
-    return _enabled
+    registration = Registration(rewriter.as_scaler(scaler), Listed(protect, advance), _enabled)
+    _put_in_force(registration)
+    return registration
 
 
 def disable_graph_rewrite() -> None:
     """Ends `enable_graph_rewrite`. Graphs that were traced meanwhile stay scaled."""
-    global _enabled
-    if _enabled is not None:
-        _enabled.check_not_eager()
-    _enabled = None
+    _put_in_force(None)

@@ -1,17 +1,20 @@
-"""The one pass behind every entry point: analyse, then edit."""
+"""The one pass behind every entry point: analyse, check, then edit."""
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale.graph_rewrite.analysis import Options, analyse
+from tf_lossscale.graph_rewrite import describing
+from tf_lossscale.graph_rewrite.decide.analysis import Analysis, Options
+from tf_lossscale.graph_rewrite.edit.editor import edit
 from tf_lossscale.graph_rewrite.errors import refusal
-from tf_lossscale.graph_rewrite.plan import Analysis
-from tf_lossscale.graph_rewrite.variables import keys_of
+from tf_lossscale.graph_rewrite.plan import Plan
+from tf_lossscale.graph_rewrite.view.variables import keys_of
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step import replicas
 from tf_lossscale.step.protection import protected_variables
@@ -20,11 +23,31 @@ IN_ONE_REPLICA = (
     "the step is traced inside one replica of a tf.distribute strategy, where it cannot agree "
     "with the others on a skip. Rewrite the function that calls `strategy.run`."
 )
-_NARROW = (
-    "These gradients leave their backward pass in float16, where small values are lost again once "
-    "they are unscaled: {}. Differentiate with respect to float32 tensors, or cast the gradients "
-    "to float32 in the function that computes them."
+_NO_PASS = (
+    "there is nothing to rewrite, as the graph holds no backward pass. The step has to compute "
+    "its gradients itself, with `tf.GradientTape` or `tf.gradients`."
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class Listed:
+    """The user's own word on variables: each is a list, or a function that returns one."""
+
+    protect: Any = ()
+    advance: Any = ()
+
+
+class Warner:
+    """Gives each warning once, however often a step is traced."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def __call__(self, message: str, kind: str | None = None) -> None:
+        """Warns, unless the message, or one of the same `kind`, was given before."""
+        if (kind or message) not in self._given:
+            self._given.add(kind or message)
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 def as_scaler(scaler: Any) -> LossScaler:
@@ -38,35 +61,53 @@ def in_one_of_many_replicas() -> bool:
     return context is not None and context.num_replicas_in_sync > 1
 
 
-def plan_for(
+def analyse(
     graph: tf.Graph,
+    listed: Listed,
     *,
     explicit: bool,
     on_overflow: str,
     sum_across_workers: Any,
-    protect: Any,
     step_ops: Sequence[tf.Operation] = (),
     may_be_empty: bool = False,
-) -> Analysis | None:
-    """Analyses a graph. An explicit request gets something to edit, or a `RewriteError`."""
+) -> Analysis:
+    """Plans a graph's edit. An explicit request gets something to edit, or a `RewriteError`."""
     options = Options(
         explicit=explicit,
         zero=on_overflow == "zero",
         across_workers=sum_across_workers is not None,
-        protected=keys_of(protected_variables(protect)),
+        protected=keys_of(protected_variables(listed.protect)),
+        advanced=keys_of(_advanced_variables(listed.advance)),
     )
-    analysis = analyse(graph, options, step_ops)
-    if analysis is not None and analysis.plan.backward_passes:
+    analysis = Analysis(graph, options, step_ops)
+    if analysis.scaled:
         replicas.refuse_unsafe(analysis.strategy or tf.distribute.get_strategy())
-        if analysis.narrow:
-            warnings.warn(_NARROW.format(", ".join(analysis.narrow)), RuntimeWarning, stacklevel=2)
     elif explicit and not may_be_empty:
-        raise refusal(
-            None,
-            "there is nothing to rewrite, as the graph holds no backward pass. The step has to "
-            "compute its gradients itself, with `tf.GradientTape` or `tf.gradients`.",
-        )
+        raise refusal(None, _NO_PASS)
     return analysis
+
+
+def _advanced_variables(advance: Any) -> list[Any]:
+    variables = tf.nest.flatten(advance() if callable(advance) else advance)
+    for variable in variables:
+        if not hasattr(variable, "assign"):
+            raise TypeError(f"advance must list variables, but holds {variable!r}.")
+    return variables
+
+
+def apply(
+    analysis: Analysis,
+    scaler: LossScaler,
+    warn: Callable[[str], None],
+    loss: Any = None,
+    step_ops: Sequence[tf.Operation] = (),
+) -> tuple[Plan, list[tf.Operation]]:
+    """Edits the graph. Returns the plan and, for a Session, the ops that replace `step_ops`."""
+    names = describing.gradient_names(analysis)
+    plan = describing.summarize(analysis, names)
+    for concern in describing.concerns(analysis, names):
+        warn(concern)
+    return plan, edit(analysis, names, scaler, loss, step_ops)
 
 
 def loss_tensors(loss: Any, graph: tf.Graph) -> list[tf.Tensor]:

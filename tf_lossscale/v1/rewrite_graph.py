@@ -11,7 +11,7 @@ from tf_lossscale._tf.contexts import adding_ops
 from tf_lossscale._tf.handles import is_ref
 from tf_lossscale._tf.ops import add_control_inputs
 from tf_lossscale.graph_rewrite import rewriter
-from tf_lossscale.graph_rewrite.edit import current, edit
+from tf_lossscale.graph_rewrite.edit.editor import current
 from tf_lossscale.graph_rewrite.errors import refusal
 from tf_lossscale.graph_rewrite.plan import Plan
 from tf_lossscale.scaler import LossScaler
@@ -28,7 +28,13 @@ class RewrittenGraph:
 
 
 def rewrite_graph(
-    train_op: Any, rule: Any = None, *, loss: Any = None, protect: Any = (), **options: Any
+    train_op: Any,
+    rule: Any = None,
+    *,
+    loss: Any = None,
+    protect: Any = (),
+    advance: Any = (),
+    **options: Any,
 ) -> RewrittenGraph:
     """Adds loss scaling to a built graph, in place.
 
@@ -39,10 +45,11 @@ def rewrite_graph(
         rule: A rule, a preset's name or a number; or a `LossScaler` of this graph.
         loss: The loss tensor, so that a skip can be blamed on it.
         protect: Variables that a skipped step restores, or a function that returns them.
+        advance: Variables that a skipped step still writes, given in the same way.
         **options: `LossScaler`'s keywords.
 
     Raises:
-        RewriteError: The pass cannot prove its edit right, and has changed nothing.
+        RewriteError: The step cannot be made safe. Nothing was changed.
     """
     if isinstance(train_op, tf.Variable):
         train_op = train_op.op
@@ -54,9 +61,9 @@ def rewrite_graph(
         )
     graph = op.graph
     if graph.finalized:
-        raise refusal(op.name, "the graph is finalized. Rewrite it before the session is made.")
+        raise refusal(op, "the graph is finalized. Rewrite it before the session is made.")
     if rewriter.in_one_of_many_replicas():
-        raise refusal(op.name, rewriter.IN_ONE_REPLICA)
+        raise refusal(op, rewriter.IN_ONE_REPLICA)
     if isinstance(rule, LossScaler):
         if options:
             raise TypeError(
@@ -65,18 +72,17 @@ def rewrite_graph(
         options = {"on_overflow": rule.on_overflow, "sum_across_workers": rule.sum_across_workers}
     losses = None if loss is None else rewriter.loss_tensors(loss, graph)
     with graph.as_default():
-        analysis = rewriter.plan_for(
+        analysis = rewriter.analyse(
             graph,
+            rewriter.Listed(protect, advance),
             explicit=True,
             on_overflow=options.get("on_overflow", "skip"),
             sum_across_workers=options.get("sum_across_workers"),
-            protect=protect,
             step_ops=[op],
         )
-        assert analysis is not None
         scaler = rule if isinstance(rule, LossScaler) else LossScaler(rule, **options)
     calls_before = {node.op: node for node in analysis.root.children}
-    finals = edit(analysis, scaler, losses, [op])
+    plan, finals = rewriter.apply(analysis, scaler, rewriter.Warner(), losses, [op])
     # The old op, run by mistake, has to be a whole step too, or else an error.
     others = [final for final in finals if final is not op]
     if op in ancestors(others):
@@ -90,4 +96,4 @@ def rewrite_graph(
             result = current(train_op, calls_before)
             with tf.control_dependencies([done]):
                 done = tf.identity(op.inputs[0] if is_ref(train_op.dtype) else result)
-    return RewrittenGraph(done, scaler, analysis.plan)
+    return RewrittenGraph(done, scaler, plan)

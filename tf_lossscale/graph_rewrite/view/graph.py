@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -14,9 +13,8 @@ from tf_lossscale._tf.functions import function_definition, traced_function_grap
 from tf_lossscale._tf.handles import is_ref
 from tf_lossscale._tf.ops import is_stateful
 from tf_lossscale.graph_rewrite.view import op_kinds
-
-_TAPE_SCOPE = re.compile(r"(^|/)gradient_tape/")
-GRAD_YS = re.compile(r"(.*/)grad_ys_\d+")
+from tf_lossscale.graph_rewrite.view.marks import mark_backward
+from tf_lossscale.graph_rewrite.view.stacks import Stack
 
 # For each kind of call: the attributes that name its functions, and where their arguments start.
 _CALLS = {
@@ -27,22 +25,49 @@ _CALLS = {
 }
 
 
+# How many TensorFlow 1 branches and loop levels an op's outputs are inside, more than its inputs.
+_NESTING = {"Enter": 1, "RefEnter": 1, "Switch": 1, "RefSwitch": 1, "Exit": -2, "RefExit": -2}
+
+
 @functools.cache
-def _traits(dtype: tf.DType) -> tuple[bool, bool]:
-    carrier = dtype.is_floating or dtype.is_complex or dtype == tf.variant
-    return carrier, dtype == tf.resource or is_ref(dtype)
+def _traits(dtype: tf.DType) -> tuple[bool, bool, bool]:
+    numeric = dtype.is_floating or dtype.is_complex
+    return numeric, numeric or dtype == tf.variant, dtype == tf.resource or is_ref(dtype)
 
 
 class Value:
-    """A tensor. `carrier` says that its type can hold a gradient, `handle` that it is mutable."""
+    """A tensor.
 
-    __slots__ = ("carrier", "consumers", "dtype", "handle", "index", "node", "tensor")
+    Attributes:
+        numeric: Whether it holds real or complex numbers.
+        carrier: Whether it can hold a gradient, as a list of such tensors can too.
+        handle: Whether it stands for something mutable.
+        enclosed: Whether it exists only inside a TensorFlow 1 branch or loop.
+    """
+
+    __slots__ = (
+        "carrier",
+        "consumers",
+        "dtype",
+        "enclosed",
+        "handle",
+        "index",
+        "node",
+        "numeric",
+        "tensor",
+    )
 
     def __init__(self, tensor: tf.Tensor, node: Node, index: int) -> None:
         self.tensor, self.node, self.index = tensor, node, index
         self.dtype = tensor.dtype
-        self.carrier, self.handle = _traits(self.dtype)
-        self.consumers: list[tuple[Node, int]] = []
+        self.numeric, self.carrier, self.handle = _traits(self.dtype)
+        self.enclosed = False
+        self.consumers: list[Edge] = []
+
+    @property
+    def can_be_cut(self) -> bool:
+        """Whether an op that multiplies or measures it can be put in its way."""
+        return self.numeric and not self.enclosed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,30 +94,50 @@ def _call_of(op: tf.Operation, kind: str) -> Call | None:
 
 
 class Node:
-    """An op. `backward` says that TensorFlow's differentiation made it, by its name."""
+    """An op.
+
+    Attributes:
+        backward: Whether TensorFlow's differentiation made it.
+        named: Whether its name says so. A tape's sums and custom gradients bear no such name.
+        is_seed: Whether it makes the tensor that a backward pass starts from.
+        traced: The op as it was first made, with its stack, if `op` is a copy; else `op`.
+    """
 
     __slots__ = (
+        "_stack",
         "backward",
         "call",
         "controls",
         "inputs",
+        "is_seed",
         "name",
+        "named",
         "op",
         "outputs",
         "position",
+        "traced",
         "type",
         "waiters",
     )
 
     def __init__(self, op: tf.Operation) -> None:
         self.op, self.name, self.type = op, op.name, op.type
+        self.traced = op
+        self._stack: Stack | None = None
         self.outputs = [Value(tensor, self, index) for index, tensor in enumerate(op.outputs)]
         self.inputs: list[Value] = []
         self.controls: list[Node] = []
         self.waiters: list[Node] = []
         self.call = _call_of(op, self.type)
-        self.backward = False
+        self.backward = self.named = self.is_seed = False
         self.position = -1
+
+    @property
+    def stack(self) -> Stack:
+        """The Python stack that made the op."""
+        if self._stack is None:
+            self._stack = Stack(self.traced)
+        return self._stack
 
     @property
     def arguments(self) -> list[Value]:
@@ -106,6 +151,10 @@ class Node:
     def successors(self) -> list[Node]:
         """The nodes that read or wait for this one."""
         return [node for value in self.outputs for node, _ in value.consumers] + self.waiters
+
+
+Edge = tuple[Node, int]
+"""An op, and the position of one of its inputs."""
 
 
 def reach(start: Iterable[Node], step: Any) -> set[Node]:
@@ -143,7 +192,11 @@ class Body:
     """One graph. `live` holds the nodes that run: for a Session, those that `targets` need."""
 
     def __init__(
-        self, graph: tf.Graph, targets: Iterable[tf.Operation] = (), outputs: int | None = None
+        self,
+        graph: tf.Graph,
+        targets: Iterable[tf.Operation] = (),
+        outputs: int | None = None,
+        traced: Mapping[str, tf.Operation] | None = None,
     ) -> None:
         self.graph = graph
         self._by_name = {node.name: node for node in map(Node, graph.get_operations())}
@@ -162,7 +215,12 @@ class Body:
         self.calls = [node for node in self.nodes if node.call]
         self.cyclic = any(node.type.endswith("NextIteration") for node in self.nodes)
         self._targets = [self._by_name[op.name] for op in targets]
-        self._mark_backward()
+        for name, op in (traced or {}).items():
+            if name in self._by_name:
+                self._by_name[name].traced = op
+        mark_backward(self.nodes)
+        if any(node.type in _NESTING for node in self.nodes):
+            _mark_enclosed(self.nodes)
 
     def value_of(self, tensor: tf.Tensor) -> Value:
         """The view of one of this graph's tensors."""
@@ -177,15 +235,18 @@ class Body:
         ]
         return reach(needed, Node.predecessors)
 
-    def _mark_backward(self) -> None:
-        seeds = (GRAD_YS.fullmatch(node.name) for node in self.nodes if "grad_ys_" in node.name)
-        scopes = tuple({seed[1] for seed in seeds if seed})
-        for node in self.nodes:
-            node.backward = node.type != "Placeholder" and (
-                node.name.startswith(scopes)
-                or _TAPE_SCOPE.search(node.name) is not None
-                or (node.call is not None and "__backward_" in node.call.functions[0])
-            )
+
+def _mark_enclosed(nodes: list[Node]) -> None:
+    """Goes by the edges, as the ops of a branch's gradient belong to no control flow context."""
+    depths: dict[Node, int] = {}
+    for node in nodes:
+        before = [value.node for value in node.inputs] or node.controls
+        depth = max((depths.get(other, 0) for other in before), default=0)
+        is_merge = node.type in ("Merge", "RefMerge")
+        ends_branch = is_merge and not any(n.type.endswith("NextIteration") for n in before)
+        depths[node] = max(depth + _NESTING.get(node.type, -ends_branch), 0)
+        for value in node.outputs:
+            value.enclosed = depths[node] > 0
 
 
 class Library:

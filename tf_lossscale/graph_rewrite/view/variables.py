@@ -26,7 +26,7 @@ class Variable:
         mirror: Equal for the replicas' copies of one distributed variable.
         trainable: Whether it is known to be marked so.
         strategy: The strategy that distributes it, if any.
-        is_global_step: Whether it counts skipped steps too.
+        is_global_step: Whether it is listed or named as the count of all steps.
     """
 
     name: str
@@ -72,7 +72,8 @@ def describe(body: Body, library: Library) -> dict[Value, Variable]:
             spec = tf.TensorSpec(part.shape, stored_dtype(part))
             strategy = strategy_of(whole)
             name = variable_name(whole)
-            counts = key in global_steps or name.rpartition("/")[2] == "global_step"
+            named = name.rpartition("/")[2] == "global_step" and part.shape.rank == 0
+            counts = key in global_steps or named
             found[value] = Variable(name, spec, key, id(whole), whole.trainable, strategy, counts)
         elif value.node.type in op_kinds.REF_VARIABLES:
             spec = tf.TensorSpec(value.tensor.shape, value.dtype.base_dtype)

@@ -7,18 +7,20 @@ from collections.abc import Callable, Iterable, Sequence
 
 import tensorflow as tf
 
-from tf_lossscale._tf.ops import add_control_inputs, set_control_inputs, set_input
-from tf_lossscale.graph_rewrite.backward import BackwardPass
-from tf_lossscale.graph_rewrite.gates import Gate
-from tf_lossscale.graph_rewrite.plan import Frame, Guard
-from tf_lossscale.graph_rewrite.variables import Variable
-from tf_lossscale.graph_rewrite.view.graph import Node
+from tf_lossscale._tf.control_flow import in_v1_loop
+from tf_lossscale._tf.handles import is_ref
+from tf_lossscale._tf.ops import add_control_inputs, is_stateful, set_control_inputs, set_input
+from tf_lossscale.graph_rewrite.decide.frames import Frame, Guard, Passes
+from tf_lossscale.graph_rewrite.edit.gates import Gate, note_writes
+from tf_lossscale.graph_rewrite.view import op_kinds
+from tf_lossscale.graph_rewrite.view.graph import Library, Node, reach
+from tf_lossscale.graph_rewrite.view.variables import Variable
 from tf_lossscale.step.kept import Kept
 
 # Adding -0 or subtracting +0 changes no bit of any value, the zeros included.
 _NEUTRAL_UPDATES = {"ResourceScatterAdd": -0.0, "ResourceScatterSub": 0.0}
 
-Verdict = Callable[[tuple[BackwardPass, ...]], tf.Tensor]
+Verdict = Callable[[Passes], tf.Tensor]
 
 
 class Guards:
@@ -29,12 +31,15 @@ class Guards:
         held_back: The ops that a skipped step passes over, which nothing may wait for directly.
     """
 
-    def __init__(self, frame: Frame, verdict: Verdict, step_ops: Sequence[tf.Operation]) -> None:
-        self._frame = frame
+    def __init__(
+        self, frame: Frame, library: Library, verdict: Verdict, step_ops: Sequence[tf.Operation]
+    ) -> None:
+        self._frame, self._library = frame, library
         self._verdict = verdict
         self._step_ops = step_ops
-        self._gates: dict[tuple[BackwardPass, ...], Gate] = {}
+        self._gates: dict[Passes, Gate] = {}
         self._latest_restore: dict[Variable, tf.Operation] = {}
+        self._passed_over: list[Node] = []
         self._snapshots: list[tf.Operation] = []
         self.finals: list[tf.Operation] = []
         self.held_back: dict[tf.Operation, Gate] = {}
@@ -45,18 +50,16 @@ class Guards:
         for variable, guard in self._frame.guards.items():
             for node in () if guard.early else guard.writes:
                 by_node[node].append((variable, guard))
-        gated = []
         for node in sorted(by_node, key=lambda node: node.position):
             with tf.device(node.op.device):
-                if self._hold_back(node, by_node[node]):
-                    gated.append(node)
-                else:
+                if not self._hold_back(node, by_node[node]):
                     self._undo(node, by_node[node])
-        self._reconnect(gated)
+        self._reconnect()
         for variable, guard in self._frame.guards.items():
             if guard.early:
                 with tf.device(guard.writes[0].op.device):
-                    self._undo_at_end(variable, guard)
+                    self.finals.append(self._undo_at_end(variable, guard))
+        self.finals = self.waitable(self.finals)
 
     def waitable(self, ops: Iterable[tf.Operation]) -> list[tf.Operation]:
         """What to wait for in place of `ops`, so as to run on a skipped step too."""
@@ -65,15 +68,15 @@ class Guards:
             by_gate[self.held_back.get(op)].append(op)
         return by_gate.pop(None, []) + [gate.join(ops) for gate, ops in by_gate.items() if gate]
 
-    def _gate(self, passes: tuple[BackwardPass, ...]) -> Gate:
+    def _gate(self, passes: Passes) -> Gate:
         if passes not in self._gates:
             self._gates[passes] = Gate(self._verdict(passes))
         return self._gates[passes]
 
     def _hold_back(self, node: Node, guards: list[tuple[Variable, Guard]]) -> bool:
-        """Keeps a plain write from happening at all, where its kind allows."""
+        """Keeps a write from happening at all, where its kind allows."""
         passes = guards[0][1].passes
-        if node.call or any(guard.passes != passes for _, guard in guards):
+        if any(guard.passes != passes for _, guard in guards):
             return False
         if self._frame.xla:
             # XLA fuses an undo into a dense write, but would copy a whole table for a sparse one.
@@ -83,15 +86,42 @@ class Guards:
             update = tf.where(self._verdict(passes), node.op.inputs[2], neutral)
             set_input(node.op, 2, update)
             return True
-        if not all(value.handle for value in node.outputs):
+        nodes = self._idle_on_a_skip(node, guards) if node.call else [node]
+        if not nodes or not (node.call or all(value.handle for value in node.outputs)):
             return False
-        self.held_back[node.op] = self._gate(passes)
-        add_control_inputs(node.op, [self.held_back[node.op].on_apply])
+        gate = self._gate(passes)
+        add_control_inputs(node.op, [gate.on_apply])
+        self.held_back.update((one.op, gate) for one in nodes)
+        self._passed_over += nodes
         return True
 
-    def _reconnect(self, gated: list[Node]) -> None:
+    def _idle_on_a_skip(self, call: Node, guards: list[tuple[Variable, Guard]]) -> list[Node]:
+        """A call and all that reads its outputs, if a skipped step can do without them."""
+        frame, roots = self._frame, self._library.resources(self._frame.body)
+        if call in frame.children or frame.written[call] != {variable for variable, _ in guards}:
+            return []
+        inside = (n for n in self._library.nodes_within([call]) if is_stateful(n.op) and not n.call)
+        if not all(_only_uses_variables(node) for node in inside):
+            return []
+        nodes = reach([call], lambda node: [n for v in node.outputs for n, _ in v.consumers])
+        values = [value for node in nodes for value in node.outputs]
+        if any(is_stateful(node.op) or node.op in self.held_back for node in nodes - {call}):
+            return []
+        # A Session may fetch any tensor. The flag that stands for a branch's ops is of no use.
+        fetchable = self._step_ops and any(value.dtype != tf.bool for value in values)
+        needed = any(node.op in self._step_ops for node in nodes)
+        if fetchable or needed or not set(values).isdisjoint(frame.body.outputs):
+            return []
+        written = {guard.handle: variable.spec.dtype for variable, guard in guards}
+        slots = {
+            slot: written.get(roots.get(value, value)) for slot, value in enumerate(call.inputs)
+        }
+        note_writes(call.op, {slot: dtype for slot, dtype in slots.items() if dtype is not None})
+        return sorted(nodes, key=lambda node: node.position)
+
+    def _reconnect(self) -> None:
         """Keeps alive all that follows a write which was passed over."""
-        gated = [node for node in gated if node.op in self.held_back]
+        gated = self._passed_over
         waiters = dict.fromkeys(waiter.op for node in gated for waiter in node.waiters)
         for op in [*waiters, *self._snapshots]:
             gate = self.held_back.get(op)
@@ -103,7 +133,7 @@ class Guards:
         for node in gated:
             # A ref variable's write returns the variable, which a skipped step has too.
             for value in node.outputs:
-                if value.consumers:
+                if value.consumers and is_ref(value.dtype):
                     with (
                         tf.control_dependencies(self.waitable([node.op])),
                         tf.device(node.op.device),
@@ -124,7 +154,9 @@ class Guards:
                 kept = Kept.read(guard.handle.tensor, variable.spec.dtype, before)
             self._snapshots.append(kept.value.op)
             add_control_inputs(node.op, [gate.join([kept.value.op]) if gate else kept.value.op])
-            done = self._latest_restore[variable] = self._restore(guard, kept, ended)
+            (done,) = self.waitable([self._restore(guard, kept, ended)])
+            self._latest_restore[variable] = done
+            self.finals.append(done)
             # In a Session, what has to follow a call does so by way of its outputs.
             for waiter in node.successors() if self._step_ops else node.waiters:
                 add_control_inputs(waiter.op, [done])
@@ -138,26 +170,40 @@ class Guards:
         used = [v for v in node.outputs if any(reader in live for reader, _ in v.consumers)]
         return [node.op, *(tf.identity(value.tensor).op for value in used if node.call)]
 
-    def _undo_at_end(self, variable: Variable, guard: Guard) -> None:
+    def _undo_at_end(self, variable: Variable, guard: Guard) -> tf.Operation:
         """Copies a variable before the step, and on a skipped step puts it back after it."""
         kept = Kept.read(guard.handle.tensor, variable.spec.dtype)
-        for node in guard.writes:
+        live = [node for node, _ in guard.handle.consumers if node in self._frame.body.live]
+        # No edge may lead into a TensorFlow 1 loop, but the variable has an op that enters it.
+        writes = [node for node in guard.writes if not in_v1_loop(node.op)]
+        for node in [*writes, *(node for node in live if node.type.endswith("Enter"))]:
             add_control_inputs(node.op, [kept.value.op])
-        users = [node.op for node, _ in guard.handle.consumers]
+        users = [node.op for node in live]
         if self._step_ops:
             # A Session's graph has other users, which waiting for them would run.
             users = [other for op in self._step_ops for other in _needed_by(op)]
-        ends = [op for node in guard.writes for op in self._end_of(node)]
-        self._restore(guard, kept, self.waitable(dict.fromkeys([*ends, *users])))
+        ends = [op for node in writes for op in self._end_of(node)]
+        return self._restore(guard, kept, self.waitable(dict.fromkeys([*ends, *users])))
 
     def _restore(self, guard: Guard, kept: Kept, after: list[tf.Operation]) -> tf.Operation:
-        if self._frame.xla:
-            done = kept.put_back(~self._verdict(guard.passes), after=after)
-        else:
-            gate = self._gate(guard.passes)
-            done = gate.join([kept.put_back(after=[gate.on_skip, *after])])
-        self.finals.append(done)
-        return done
+        gate = self._gate(guard.passes) if guard.passes and not self._frame.xla else None
+        after = [*after, gate.on_skip] if gate else after
+        only_if = ~self._verdict(guard.passes) if guard.passes and not gate else None
+        # Values of different shapes cannot be mixed, so such a variable is put back whole.
+        if guard.mends and (
+            self._frame.variables[guard.handle].spec.shape.is_fully_defined() or not gate
+        ):
+            spoilt = ~tf.math.is_finite(Kept.read(kept.handle, kept.value.dtype, after).value)
+            only_if = spoilt if only_if is None else only_if & spoilt
+        write = kept.put_back(only_if, after=after)
+        if gate:
+            self.held_back[write] = gate
+        return write
+
+
+def _only_uses_variables(node: Node) -> bool:
+    harmless = node.type in op_kinds.READS or node.type in op_kinds.SHAPE_ONLY
+    return harmless or op_kinds.VARIABLE_WRITES.fullmatch(node.type) is not None
 
 
 def _needed_by(op: tf.Operation) -> list[tf.Operation]:

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import tensorflow as tf
 
-from tf_lossscale._tf.ops import add_control_inputs, replace_control, replace_tensor, waiters
+from tf_lossscale._tf.ops import (
+    add_control_inputs,
+    replace_control,
+    replace_tensor,
+    set_attributes,
+    waiters,
+)
 from tf_lossscale.gradients import retarget
 from tf_lossscale.step.kept import Kept
 
 _NAME = "tfls_gate"
+_WRITES = "_tfls_writes"
 
 
 class Gate:
@@ -33,6 +40,26 @@ class Gate:
         return merge
 
 
+def note_writes(call: tf.Operation, dtypes: Mapping[int, tf.DType]) -> None:
+    """Notes on a gated call which inputs it writes, and their types, in case XLA compiles it."""
+    pairs = [number for slot, dtype in dtypes.items() for number in (slot, dtype.as_datatype_enum)]
+    set_attributes(call, {_WRITES: tf.compat.v1.AttrValue(list={"i": pairs})})
+
+
+def _written(op: tf.Operation) -> list[tuple[tf.Tensor, tf.DType]]:
+    """The handles that a gated op writes, with their variables' types."""
+    attributes = op.node_def.attr
+    if _WRITES in attributes:
+        pairs = attributes[_WRITES].list.i
+        return [
+            (op.inputs[pairs[at]], tf.as_dtype(pairs[at + 1])) for at in range(0, len(pairs), 2)
+        ]
+    if op.outputs:
+        return []
+    dtype = op.get_attr("dtype" if "dtype" in attributes else "T")
+    return [(tensor, dtype) for tensor in op.inputs if tensor.dtype == tf.resource]
+
+
 def _open(switch: tf.Operation) -> list[tf.Operation]:
     """Removes a gate, which XLA cannot compile: each write runs, and is undone if need be."""
     ok = switch.inputs[1]
@@ -40,7 +67,7 @@ def _open(switch: tf.Operation) -> list[tf.Operation]:
     merges = pivots[0].outputs[0].consumers()
     for pivot, runs in zip(pivots, (~ok, ok), strict=True):
         for op in waiters(pivot):
-            if not op.outputs:
+            if _written(op):
                 _keep_only_if(runs, op)
     for side in switch.outputs:
         replace_tensor(side, ok)
@@ -50,11 +77,9 @@ def _open(switch: tf.Operation) -> list[tf.Operation]:
 
 
 def _keep_only_if(runs: tf.Tensor, write: tf.Operation) -> None:
-    dtype = write.get_attr("dtype" if "dtype" in write.node_def.attr else "T")
-    handles = [tensor for tensor in write.inputs if tensor.dtype == tf.resource]
     done = tf.no_op()
     replace_control(write, done)
-    kept = [Kept.read(handle, dtype, write.control_inputs) for handle in handles]
+    kept = [Kept.read(handle, dtype, write.control_inputs) for handle, dtype in _written(write)]
     add_control_inputs(write, [one.value.op for one in kept])
     add_control_inputs(done, [one.put_back(~runs, after=[write]) for one in kept])
 

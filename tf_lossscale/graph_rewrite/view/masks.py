@@ -2,7 +2,10 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Generic, TypeVar
+
+T = TypeVar("T", bound=Hashable)
 
 
 def bits_of(mask: int) -> Iterator[int]:
@@ -25,3 +28,19 @@ def disjoint(masks: Iterable[int]) -> list[int]:
         joined = mask | union(group for group in groups if group & mask)
         groups = [group for group in groups if not group & mask] + [joined]
     return sorted(groups)
+
+
+class Bits(Generic[T]):
+    """A bit for each of some things, in their order."""
+
+    def __init__(self, things: Iterable[T]) -> None:
+        self._things = list(dict.fromkeys(things))
+        self.bit = {thing: 1 << at for at, thing in enumerate(self._things)}
+
+    def mask(self, things: Iterable[T]) -> int:
+        """The set of these things."""
+        return union(self.bit[thing] for thing in things)
+
+    def members(self, mask: int) -> list[T]:
+        """The things in a set."""
+        return [self._things[bit.bit_length() - 1] for bit in bits_of(mask)]

@@ -1,0 +1,197 @@
+"""The graphs to edit: the outermost, and a copy of each called function that holds a pass."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+
+from tf_lossscale._tf.functions import copy_function_graph, function_definition, traced_ops
+from tf_lossscale.graph_rewrite.find.regions import Region, find_regions
+from tf_lossscale.graph_rewrite.view import facts
+from tf_lossscale.graph_rewrite.view.graph import Body, Library, Node, Value
+from tf_lossscale.graph_rewrite.view.variables import Variable
+
+#: The name scope of every op that the rewrite adds.
+REWRITE_SCOPE = "tfls_rewritten"
+
+Passes = tuple[Region, ...]
+
+
+@dataclasses.dataclass(eq=False)
+class Guard:
+    """Looks after one variable when any of `passes` overflows.
+
+    Attributes:
+        handle: The variable in the guard's graph.
+        passes: With none, a guard that `mends` does so on every step.
+        writes: The ops that write the variable.
+        early: Whether the variable is copied, since some write comes before the verdict.
+        mends: Whether only elements that are not finite are put back.
+    """
+
+    handle: Value
+    passes: Passes
+    writes: list[Node]
+    early: bool
+    mends: bool = False
+
+
+@dataclasses.dataclass(eq=False)
+class Frame:
+    """One graph and its edits. Calls of one function on the same variables share a frame.
+
+    Attributes:
+        variables: The variable that each handle stands for.
+        regions: This graph's own backward passes.
+        children: For each call that leads to more, a frame or `None` for each of its functions.
+        spans: For each pass here or below, the positions in this graph where it starts and ends.
+        passes: Those of `regions` that are scaled.
+        owned: The passes, here or below, that make up the training step which ends here.
+        private: Whether the caller has no use for that step's verdict.
+        guards: The variables to look after on a skipped step.
+        written: For each op that writes variables, all that it writes.
+        zeroed_together: Passes whose gradients are all zeroed when one of them overflows.
+    """
+
+    body: Body
+    name: str
+    xla: bool
+    variables: dict[Value, Variable]
+    regions: list[Region] = dataclasses.field(default_factory=list)
+    children: dict[Node, list[Frame | None]] = dataclasses.field(default_factory=dict)
+    spans: dict[Region, tuple[int, int]] = dataclasses.field(default_factory=dict)
+    passes: list[Region] = dataclasses.field(default_factory=list)
+    owned: list[Region] = dataclasses.field(default_factory=list)
+    private: bool = False
+    guards: dict[Variable, Guard] = dataclasses.field(default_factory=dict)
+    written: dict[Node, set[Variable]] = dataclasses.field(default_factory=dict)
+    zeroed_together: list[Passes] = dataclasses.field(default_factory=list)
+
+    def below(self, node: Node) -> list[Frame]:
+        """The frames of one call."""
+        return [frame for frame in self.children.get(node, ()) if frame is not None]
+
+    @functools.cached_property
+    def call_sites(self) -> dict[Frame, list[Node]]:
+        """Each frame directly below, with the ops that call it."""
+        sites: dict[Frame, list[Node]] = {}
+        for node in self.children:
+            for frame in self.below(node):
+                sites.setdefault(frame, []).append(node)
+        return sites
+
+    def walk(self) -> Iterator[Frame]:
+        """This frame and all below it, each once."""
+        yield self
+        for frame in self.call_sites:
+            yield from frame.walk()
+
+
+def bindings(
+    library: Library, body: Body, variables: Mapping[Value, Variable], call: Node
+) -> tuple[Variable | None, ...]:
+    """The variable, if any, that each argument of a call stands for."""
+    roots = library.resources(body)
+    return tuple(variables.get(roots.get(argument, argument)) for argument in call.arguments)
+
+
+def bound(callee: Body, arguments: tuple[Variable | None, ...]) -> dict[Value, Variable]:
+    """A function's `variables`, given the `bindings` of its call."""
+    pairs = zip(callee.inputs, arguments, strict=True)
+    return {parameter: variable for parameter, variable in pairs if variable is not None}
+
+
+class Framing:
+    """Builds frames. With `skip_finished`, functions that are rewritten already are left alone."""
+
+    def __init__(self, library: Library, *, skip_finished: bool) -> None:
+        self._library = library
+        self._skip_finished = skip_finished
+        self._finished: dict[str, bool] = {}
+        self._holds_backward: dict[str, bool] = {}
+
+    def is_finished(self, call: Node, name: str) -> bool:
+        """Whether a function is a step that the registered pass saw, and rewrote, earlier."""
+        if name not in self._finished:
+            nodes = self._library.body(call, name).nodes if self._skip_finished else ()
+            self._finished[name] = any(REWRITE_SCOPE in node.name for node in nodes)
+        return self._finished[name]
+
+    def has_backward_ops(self, body: Body) -> bool:
+        """Whether a graph, or a function that it calls, computes anything in a backward pass."""
+        return any(
+            (node.backward and any(value.numeric for value in node.outputs))
+            or (node.call and any(self._callee_has_them(node, f) for f in node.call.bodies))
+            for node in body.nodes
+        )
+
+    def _callee_has_them(self, call: Node, name: str) -> bool:
+        if name not in self._holds_backward:
+            unfinished = not self.is_finished(call, name)
+            body = self._library.body(call, name)
+            self._holds_backward[name] = unfinished and self.has_backward_ops(body)
+        return self._holds_backward[name]
+
+    def fill(self, frame: Frame) -> Frame:
+        """Finds the passes in a frame, and makes the frames below it."""
+        body = frame.body
+        frame.regions = find_regions(body, self._library)
+        frame.spans = {region: (region.first.position, region.end) for region in frame.regions}
+        made: dict[object, Frame | None] = {}
+        for node in (node for node in body.calls if node in body.live and not node.backward):
+            assert node.call is not None
+            arguments = bindings(self._library, body, frame.variables, node)
+            children: list[Frame | None] = []
+            for name in node.call.functions:
+                if name not in node.call.bodies or not self._callee_has_them(node, name):
+                    children.append(None)
+                    continue
+                inner = self._is_differentiated(frame, node, arguments)
+                use = name, node.call, arguments, inner
+                if use not in made:
+                    made[use] = self._child(frame, name, arguments, inner)
+                children.append(made[use])
+            if any(children):
+                frame.children[node] = children
+            for region in (region for child in frame.below(node) for region in child.spans):
+                start, _ = frame.spans.get(region, (node.position, None))
+                frame.spans[region] = start, node.position
+        return frame
+
+    def _child(
+        self, parent: Frame, name: str, arguments: tuple[Variable | None, ...], inner: bool
+    ) -> Frame | None:
+        graph = parent.body.graph
+        body = Body(copy_function_graph(graph, name), traced=traced_ops(graph, name))
+        attributes = function_definition(graph, name).attr
+        compiled = "_XlaMustCompile" in attributes and attributes["_XlaMustCompile"].b
+        child = self.fill(Frame(body, name, parent.xla or compiled, bound(body, arguments)))
+        for region in child.spans:
+            region.inner |= inner
+        return child if child.spans else None
+
+    def _is_differentiated(
+        self, frame: Frame, node: Node, arguments: tuple[Variable | None, ...]
+    ) -> bool:
+        """Whether a call is part of a forward pass, so that any gradient in it is a penalty's."""
+        assert node.call is not None
+        seeds = {seed for region in frame.regions for seed in region.seeds}
+        readers = (n for value in node.outputs if value not in seeds for n, _ in value.consumers)
+        if not any(n.backward and n.call and n.call.kind == node.call.kind for n in readers):
+            return False
+        written = (arguments[at] for at in self._written_arguments(node))
+        return not any(variable and variable.trainable for variable in written)
+
+    def _written_arguments(self, call: Node) -> Iterator[int]:
+        assert call.call is not None
+        for name in call.call.functions:
+            body = self._library.body(call, name)
+            roots = self._library.resources(body)
+            for node in body.nodes:
+                slots = range(len(node.inputs))
+                if node.call is not None:
+                    written = [node.arguments[at] for at in self._written_arguments(node)]
+                else:
+                    written = [node.inputs[slot] for slot in slots if facts.writes(node, slot)]
+                yield from (body.inputs.index(roots[v]) for v in written if roots[v] in body.inputs)

@@ -1,0 +1,218 @@
+"""What a skipped step does to each variable that the step writes, decided by data flow."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+from tf_lossscale.graph_rewrite.decide.flow import BATCH, ZERO_FILLED, Flow, Write
+from tf_lossscale.graph_rewrite.decide.lineage import Lineage
+from tf_lossscale.graph_rewrite.view.masks import bits_of, union
+
+_ITERATIONS = re.compile(r"(.*/)?iter(ations?)?(_\d+)?")
+
+
+class Reason(enum.Enum):
+    """Why a variable is treated as it is. The first that applies decides."""
+
+    ADVANCED = "is written: it is in `advance`"
+    GLOBAL_STEP = "is written: it is the global step"
+    PROTECTED = "keeps its value: it is in `protect`"
+    WEIGHT = "keeps its value: it is a weight"
+    FROM_GRADIENT = "keeps its value: it is written from a gradient"
+    FROM_WEIGHT = "keeps its value: it follows a weight"
+    CURSOR = "is written: it picks the batch or a random draw"
+    COUNTER = "keeps its value: the update reads it"
+    OPTIMIZER = "keeps its value: the optimizer writes it"
+    GRADIENTS_METRIC = "keeps its value: it belongs to a metric of a gradient"
+    METRIC = "is written: it belongs to a metric"
+    STATE = "stays finite: it is model state"
+    UNRELATED = "is written: nothing ties it to the update"
+
+
+class Decision(NamedTuple):
+    """A reason, and the passes on whose overflow the variable is looked after."""
+
+    reason: Reason
+    passes: int = 0
+
+
+def decide_holding(
+    flow: Flow,
+    lineage: Lineage,
+    scaled: int,
+    protected: Collection[int] = (),
+    advanced: Collection[int] = (),
+) -> dict[int, Decision]:
+    """A decision for each written variable's bit. `protected` and `advanced` hold their keys."""
+    holding = _Holding(flow, lineage, scaled)
+    decisions = holding.decide()
+    for variable, _ in flow.effects.writes:
+        bit = flow.bit(variable)
+        if variable.key in advanced:
+            decisions[bit] = Decision(Reason.ADVANCED)
+        elif variable.key in protected and decisions[bit].reason is not Reason.GLOBAL_STEP:
+            decisions[bit] = Decision(Reason.PROTECTED, scaled)
+    return decisions
+
+
+class _Holding:
+    def __init__(self, flow: Flow, lineage: Lineage, scaled: int) -> None:
+        self._flow, self._lineage, self._scaled = flow, lineage, scaled
+        self._variables, self._sources = lineage.variables, lineage.sources
+        self._batch = BATCH | flow.scalar_arguments & flow.forward.reads
+        self._decided: dict[int, Decision] = {}
+        self._held = 0
+
+    def decide(self) -> dict[int, Decision]:
+        for rule in (self._from_gradient, self._from_weight, self._cursor, self._idle_weight):
+            for bit in self._undecided():
+                self._set(bit, rule(bit))
+        self._hold_what_updates_read()
+        self._hold_what_optimizers_write()
+        self._keep_metrics_whole()
+        for bit in self._undecided():
+            self._set(bit, self._state(bit) or Decision(Reason.UNRELATED))
+        return self._decided
+
+    def _undecided(self) -> list[int]:
+        return [bit for bit in self._variables if bit not in self._decided]
+
+    def _set(self, bit: int, decision: Decision | None) -> None:
+        if decision is not None:
+            self._decided[bit] = decision
+            self._held |= bit if decision.passes and decision.reason is not Reason.STATE else 0
+
+    def _passes_of(self, variables: int) -> int:
+        return union(self._decided[bit].passes for bit in bits_of(variables & self._held))
+
+    def _from_gradient(self, bit: int) -> Decision | None:
+        variable, sources = self._variables[bit], self._sources[bit]
+        passes = self._lineage.passes_into(bit) & self._scaled
+        if variable.is_global_step and not (passes and variable.spec.dtype.is_floating):
+            return Decision(Reason.GLOBAL_STEP)
+        if not passes:
+            return None
+        if not variable.trainable and self._comes_from_a_forward_pass(sources.direct):
+            passes = self._scaled  # As in adversarial training: a later batch can spoil it too.
+        is_weight = bit & self._lineage.weights
+        return Decision(Reason.WEIGHT if is_weight else Reason.FROM_GRADIENT, passes)
+
+    def _comes_from_a_forward_pass(self, read: int) -> bool:
+        return bool(read & self._batch and read & self._lineage.weights)
+
+    def _from_weight(self, bit: int) -> Decision | None:
+        """A variable that follows weights and no batch, such as their moving average."""
+        sources, shape = self._sources[bit], self._variables[bit].spec.shape
+        followed = sources.direct & self._held
+        if not followed or sources.reads & self._batch:
+            return None
+        alike = all(self._variables[one].spec.shape == shape for one in bits_of(followed))
+        if alike or followed & sources.updated:
+            return Decision(Reason.FROM_WEIGHT, self._passes_of(followed))
+        return None
+
+    def _cursor(self, bit: int) -> Decision | None:
+        """Holding back what picks the batch would repeat a bad batch for ever."""
+        picks = bit & (self._flow.forward.picking | self._flow.drawing)
+        learns = self._sources[bit].reads & (BATCH | self._held)
+        if picks and not (learns and self._variables[bit].spec.dtype.is_floating):
+            return Decision(Reason.CURSOR)
+        return None
+
+    def _idle_weight(self, bit: int) -> Decision | None:
+        """A weight or slot whose gradient is zero-filled. Decay and momentum would move it."""
+        variable, sources = self._variables[bit], self._sources[bit]
+        if not variable.spec.dtype.is_floating or sources.reads & self._batch:
+            return None
+        slots = [
+            one
+            for one in bits_of(sources.direct & ~bit)
+            if one in self._variables and self._variables[one].spec == variable.spec
+        ]
+        # A trainable scalar that follows only itself is more likely a count than a weight.
+        like_weight = variable.trainable and (variable.spec.shape.rank != 0 or slots)
+        if not (like_weight or sources.direct & ZERO_FILLED):
+            return None
+        reason = Reason.WEIGHT if variable.trainable else Reason.FROM_GRADIENT
+        return Decision(reason, self._nearest_update(bit))
+
+    def _nearest_update(self, bit: int) -> int:
+        """The passes of the last weight that is written before a variable, or else of the next."""
+        order = list(self._variables)
+        at = order.index(bit)
+        others = itertools.chain(reversed(order[:at]), order[at:])
+        weight = next((one for one in others if one & self._lineage.weights & self._held), 0)
+        return self._passes_of(weight) or self._scaled
+
+    def _hold_what_updates_read(self) -> None:
+        free = union(self._undecided())
+        pending = list(bits_of(self._held))
+        while pending:
+            reader = pending.pop()
+            sources, passes = self._sources[reader], self._decided[reader].passes
+            read = sources.direct | sources.picking & ~self._flow.forward.reads
+            for bit in bits_of(read & free):
+                if passes & ~self._passes_of(bit):
+                    self._set(bit, Decision(Reason.COUNTER, passes | self._passes_of(bit)))
+                    pending.append(bit)
+
+    def _hold_what_optimizers_write(self) -> None:
+        """Plain SGD's count is read by nothing, so only who writes it tells whose it is."""
+        free, latest = union(self._undecided()), 0
+        for write in self._flow.effects.writes if free else ():
+            bit = self._flow.bit(write.variable)
+            if bit & self._lineage.weights & self._held:
+                latest = self._passes_of(bit)
+            elif bit & free and _is_an_optimizers(write):
+                passes = (latest or self._nearest_update(bit)) | self._passes_of(bit)
+                self._set(bit, Decision(Reason.OPTIMIZER, passes))
+
+    def _keep_metrics_whole(self) -> None:
+        """No edge joins a metric's total to its count, but one call of the metric writes both."""
+        free = union(self._undecided())
+        for metric in self._metrics() if free else ():
+            passes = self._passes_of(metric)
+            reason = Reason.GRADIENTS_METRIC if passes else Reason.METRIC
+            for bit in bits_of(metric & free):
+                if passes or bit not in self._decided:
+                    self._set(bit, Decision(reason, passes | self._passes_of(bit)))
+
+    def _metrics(self) -> list[int]:
+        """The variables that each call of a metric writes."""
+        weights = self._lineage.weights
+        updates = weights | union(self._sources[bit].direct for bit in bits_of(weights))
+        metrics: list[int] = []
+        stacks: set[str] = set()
+        call: str | None = None
+        for write in self._flow.effects.writes:
+            bit = self._flow.bit(write.variable)
+            previous, call = call, None if bit & updates else write.op.stack.metric_call
+            if call is not None:
+                # A loop over metrics calls each from one line. The next begins with a repeat.
+                if call != previous or write.op.stack.text in stacks:
+                    metrics.append(0)
+                    stacks = set()
+                metrics[-1] |= bit
+                stacks.add(write.op.stack.text)
+        return metrics
+
+    def _state(self, bit: int) -> Decision | None:
+        """Any other numbers that a batch can spoil, but for a scalar that is only kept for show."""
+        variable, sources = self._variables[bit], self._sources[bit]
+        if not (variable.spec.dtype.is_floating and (sources.passes or sources.reads & ~bit)):
+            return None
+        only_shown = not bit & (self._flow.forward.reads | sources.direct)
+        if only_shown and variable.spec.shape.rank == 0:
+            return None
+        return Decision(Reason.STATE, self._scaled)
+
+
+def _is_an_optimizers(write: Write) -> bool:
+    # A distributed variable is written from another thread, whose stack shows no optimizer.
+    if write.op.stack.known and write.variable.strategy is None:
+        return write.op.stack.in_optimizer
+    return write.op.stack.in_optimizer or _ITERATIONS.fullmatch(write.variable.name) is not None

@@ -1,0 +1,113 @@
+"""Graphs that the pass must not touch, whatever their backward passes look like."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from tf_lossscale._tf.control_flow import in_v1_loop
+from tf_lossscale.graph_rewrite.decide.flow import Flow
+from tf_lossscale.graph_rewrite.decide.frames import REWRITE_SCOPE, Frame
+from tf_lossscale.graph_rewrite.decide.lineage import Lineage
+from tf_lossscale.graph_rewrite.errors import refusal
+from tf_lossscale.graph_rewrite.view import op_kinds
+from tf_lossscale.graph_rewrite.view.graph import Library, Node
+from tf_lossscale.scaler import SCALING_SCOPE
+from tf_lossscale.step import replicas
+
+_OTHER_SCALES = re.compile(r"(.*/)?(dynamic_scale|current_loss_scale)(_\d+)?")
+_USE_V2 = "Build the graph with `tf.compat.v1.enable_control_flow_v2()`."
+
+IN_A_DATASET = (
+    "a backward pass is in a dataset's function, which the pass cannot edit from outside. Write "
+    "the loop as `for batch in iter(dataset):`."
+)
+
+
+def check_not_scaled(root: Frame, nodes: list[Node], explicit: bool) -> None:
+    """Refuses a graph in which a scaler is at work already. `nodes` are all its ops, nested too."""
+    nodes = [node for node in nodes if node.type != "Placeholder"]
+    for node in nodes:
+        if SCALING_SCOPE in node.name or (explicit and REWRITE_SCOPE in node.name):
+            raise refusal(
+                node.traced,
+                "the step is already scaled by tf_lossscale, and one scaler must be in force. "
+                "Drop either the rewrite, or the other scaler or wrapper (in Keras 3, also pass "
+                "`auto_scale_loss=False` to `compile`).",
+            )
+    if (other := _other_scaler(root, nodes)) is not None:
+        raise refusal(
+            other.traced,
+            "the step is already scaled by a Keras or TensorFlow LossScaleOptimizer. Use the "
+            "plain optimizer, and in Keras 3 pass `auto_scale_loss=False` to `compile`.",
+        )
+
+
+def _other_scaler(root: Frame, nodes: list[Node]) -> Node | None:
+    """An op of another scaler. Its variable's name only says that the stacks are worth reading."""
+    readers = [
+        reader
+        for handle, variable in root.variables.items()
+        if _OTHER_SCALES.fullmatch(variable.name) and not variable.trainable
+        for reader, _ in handle.consumers
+        if reader in root.body.live
+    ]
+    stackless = (reader for reader in readers if not reader.stack.known)
+    by_stack = (node for node in nodes if node.stack.in_other_scaler) if readers else iter(())
+    return next(stackless, None) or next(by_stack, None)
+
+
+def dataset_with_a_pass(library: Library, nodes: Iterable[Node]) -> Node | None:
+    """A dataset's loop that holds a backward pass, unless that loop's body was rewritten."""
+    for node in nodes:
+        if node.type in ("ScanDataset", "ReduceDataset"):
+            body = list(library.nodes_within(library.body(node, node.op.get_attr("f").name).nodes))
+            if any(n.backward for n in body) and not any(REWRITE_SCOPE in n.name for n in body):
+                return node
+    return None
+
+
+def check_inner_passes(flow: Flow, lineage: Lineage) -> None:
+    """Refuses a weight that is trained from a gradient which has to stay at true size."""
+    for region in flow.passes.members(flow.inner):
+        for variable in lineage.trained_from(flow.gradients.mask(region.results)):
+            raise refusal(
+                region.first.traced,
+                f"the weight {variable.name} is trained from a gradient that is also "
+                "differentiated a second time, and so cannot be scaled. Take that gradient again, "
+                "outside the outer tape.",
+            )
+
+
+def check_controlled(node: Node, strategy: Any, across_workers: bool) -> None:
+    """Refuses an op that takes a gradient somewhere the verdict does not reach."""
+    if not op_kinds.is_collective(node.type):
+        raise refusal(
+            node.traced,
+            f"{node.type} stores a gradient-dependent value in a table, or in a variable that is "
+            "chosen at run time, so a skipped step could not leave it unchanged.",
+        )
+    known = strategy is not None and op_kinds.STRATEGY_COLLECTIVES.match(node.type)
+    if not known and not across_workers:
+        raise refusal(
+            node.traced,
+            f"the collective op {node.type} exchanges gradients with workers that the pass does "
+            "not know, so they could disagree on a skip. Give the scaler `sum_across_workers`.",
+        )
+
+
+def check_reachable(frame: Frame) -> None:
+    """Refuses gradients that cannot be measured, and writes that cannot be held back."""
+    for value in (v for region in frame.passes for v in region.exits if not v.can_be_cut):
+        place = f"inside a TensorFlow 1 loop or cond. {_USE_V2}" if value.enclosed else "in a list."
+        raise refusal(
+            value.node.traced, f"a skip cannot check this gradient, as it leaves its pass {place}"
+        )
+    for guard in frame.guards.values():
+        replicas.refuse_unsafe(tf.distribute.get_strategy(), guard.handle.node.op.device)
+        for node in guard.writes:
+            if in_v1_loop(node.op) and not guard.mends:
+                raise refusal(node.traced, f"the update is inside a TensorFlow 1 loop. {_USE_V2}")

@@ -1,0 +1,1 @@
+"""The backward regions of one graph, with their islands and exits."""

@@ -1,0 +1,66 @@
+"""What the Python stack that made an op says about it.
+
+Names can mislead, since a user may choose any. The stack cannot, but an imported op has none.
+"""
+
+from __future__ import annotations
+
+import re
+
+import tensorflow as tf
+
+# These make copies of ops, whose stacks say nothing of the originals.
+_COPYING = re.compile(r'(lift_to_graph|parallel_for/pfor)\.py"')
+_TRACE_START = "in func_graph_from_py_func"
+_DIFFERENTIATION = re.compile(r"in (?:imperative_grad|_GradientsHelper)$", re.MULTILINE)
+_DEFAULT_SEED = re.compile(r"in imperative_grad\n.*, in (_ones|ones_like)$", re.MULTILINE)
+_LINE = re.compile(r'File "[^\n]*", line \d+')
+_METRIC = re.compile(r'.*(in update_state$|/metrics_impl\.py"[^\n]*)', re.MULTILINE | re.DOTALL)
+_OPTIMIZER = re.compile(r'optimizer[^"\n]*", line \d+, in (apply|apply_gradients)$', re.MULTILINE)
+_SCALER = re.compile(r'(keras/src|tensorflow/python)/[^"\n]*/loss_scale(_optimizer)?\.py"')
+
+
+class Stack:
+    """The frames as text, which TensorFlow gives twice as fast as it gives them one by one."""
+
+    def __init__(self, op: tf.Operation) -> None:
+        text = repr(op.traceback) if op.traceback is not None else ""
+        self.known = 'File "' in text and not _COPYING.search(text)
+        self.text = text if self.known else ""
+
+    @property
+    def within_trace(self) -> str:
+        """The frames below the start of the op's own graph."""
+        return self.text.rpartition(_TRACE_START)[2]
+
+    @property
+    def users_lines(self) -> tuple[str, ...]:
+        """The files and lines that lead from the start of the op's graph into differentiation."""
+        before = _DIFFERENTIATION.split(self.within_trace)[0]
+        return tuple(line for line in _LINE.findall(before) if "/tensorflow/" not in line)
+
+    @property
+    def differentiations(self) -> int:
+        """How many calls of a tape's `gradient` or of `tf.gradients` were under way."""
+        return len(_DIFFERENTIATION.findall(self.within_trace))
+
+    @property
+    def makes_default_seed(self) -> bool:
+        """Whether a tape was making the ones that it starts from."""
+        return _DEFAULT_SEED.search(self.within_trace) is not None
+
+    @property
+    def metric_call(self) -> str | None:
+        """The frames that lead into a metric's update, if one was under way."""
+        found = _METRIC.match(self.text)
+        return found and found[0].rpartition(", line ")[0]
+
+    @property
+    def in_optimizer(self) -> bool:
+        """Whether an optimizer was applying gradients."""
+        return _OPTIMIZER.search(self.text) is not None
+
+    @property
+    def in_other_scaler(self) -> bool:
+        """Whether Keras's or TensorFlow's own loss scaling was at work."""
+        return _SCALER.search(self.text) is not None
