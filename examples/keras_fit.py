@@ -1,4 +1,4 @@
-"""Keras's `fit`, with the wrapper and the monitor."""
+"""Keras's `fit`, with one line added."""
 
 import digits
 import tensorflow as tf
@@ -11,10 +11,11 @@ scaling = tfls.tf_keras if tf.__version__.startswith("2.15.") else tfls.keras
 tf.keras.utils.set_random_seed(0)
 model = digits.network()
 model.compile(
-    scaling.LossScaleOptimizer(tf.keras.optimizers.Adam(0.01), tfls.Adaptive()),
+    tf.keras.optimizers.Adam(0.01),
     tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
 )
-model.fit(*digits.TRAIN, 100, epochs=10, callbacks=[scaling.LossScaleMonitor()], verbose=2)
+scaler = scaling.rewrite_model(model, tfls.Adaptive())
+model.fit(*digits.TRAIN, 100, epochs=10, verbose=2)
 
-print(model.optimizer.scaler.report())
+print(scaler.report())
 print(f"Test accuracy: {digits.accuracy(model):.3f}")

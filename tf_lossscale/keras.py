@@ -1,4 +1,4 @@
-"""Loss scaling for Keras 3: an optimizer wrapper and a callback."""
+"""Loss scaling for Keras 3: `rewrite_model`, an optimizer wrapper and a callback."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ import tensorflow as tf
 
 from tf_lossscale._tf.checkpoints import NestsInCheckpoint
 from tf_lossscale._tf.optimizers import trained_variables
-from tf_lossscale.adapters.keras_monitor import KerasMonitor
+from tf_lossscale.adapters import keras_model
+from tf_lossscale.adapters.keras_monitor import KerasMonitor, ScaleLogs
 from tf_lossscale.adapters.keras_wrapper import KerasWrapper
 from tf_lossscale.adapters.wrapping import refuse_cross_replica
+from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step import optimizers
 
 if keras.__version__.startswith("2."):
@@ -26,7 +28,7 @@ if keras.backend.backend() != "tensorflow":
         "in use. Set KERAS_BACKEND=tensorflow, or use keras.optimizers.LossScaleOptimizer."
     )
 
-__all__ = ["LossScaleMonitor", "LossScaleOptimizer"]
+__all__ = ["LossScaleMonitor", "LossScaleOptimizer", "rewrite_model"]
 
 
 @keras.saving.register_keras_serializable(package="tf_lossscale")
@@ -116,3 +118,14 @@ class LossScaleOptimizer(KerasWrapper, NestsInCheckpoint, keras.optimizers.LossS
 
 class LossScaleMonitor(KerasMonitor, keras.callbacks.Callback):
     __doc__ = KerasMonitor.__doc__
+
+
+class _ScaleLogs(ScaleLogs, keras.callbacks.Callback):
+    pass
+
+
+def rewrite_model(model: Any, rule: Any = None, **options: Any) -> LossScaler:
+    return keras_model.rewrite_model(keras, _ScaleLogs, model, rule, options)
+
+
+rewrite_model.__doc__ = keras_model.DOC

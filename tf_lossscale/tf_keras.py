@@ -12,18 +12,21 @@ import tensorflow as tf
 
 from tf_lossscale._tf.callers import caller_of_type
 from tf_lossscale._tf.checkpoints import KeepsLegacySlots
+from tf_lossscale._tf.keras_models import NeedsBatchesOnlyForTheBar
 from tf_lossscale._tf.optimizers import (
     build_legacy_optimizer,
     is_legacy,
     legacy_gradients,
     own_aggregation,
 )
-from tf_lossscale.adapters.keras_monitor import LOG_KEYS, KerasMonitor
+from tf_lossscale.adapters import keras_model
+from tf_lossscale.adapters.keras_monitor import LOG_KEYS, KerasMonitor, ScaleLogs
 from tf_lossscale.adapters.keras_wrapper import KerasWrapper
 from tf_lossscale.adapters.wrapping import refuse_cross_replica
+from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step import optimizers
 
-__all__ = ["LossScaleMonitor", "LossScaleOptimizer"]
+__all__ = ["LossScaleMonitor", "LossScaleOptimizer", "rewrite_model"]
 
 _plain = tf.autograph.experimental.do_not_convert
 # The two ways of telling an optimizer that gradients are summed already.
@@ -218,13 +221,30 @@ class LossScaleOptimizer(KerasWrapper, KeepsLegacySlots, _Optimizer, _BuiltInWra
         return list(aggregate(present)), {**options, **done}
 
 
+def _show_latest_values() -> None:
+    """Keeps the progress bar from averaging our logs over the epoch. For a callback's hook."""
+    # Keras makes the bar itself, and all that leads to it is the list that is calling the hook.
+    for callback in getattr(caller_of_type(_keras.callbacks.CallbackList), "callbacks", ()):
+        if isinstance(callback, _keras.callbacks.ProgbarLogger):
+            callback.stateful_metrics = {*callback.stateful_metrics, *LOG_KEYS}
+
+
 class LossScaleMonitor(KerasMonitor, _Callback):
     __doc__ = KerasMonitor.__doc__
 
     def on_train_begin(self, logs: Any = None) -> None:
-        """Finds the scaler, and keeps the progress bar from averaging it over the epoch."""
+        """Finds the scaler."""
         super().on_train_begin(logs)
-        # Keras makes the bar itself, and all that leads to it is the list that is calling us.
-        for neighbour in getattr(caller_of_type(_keras.callbacks.CallbackList), "callbacks", ()):
-            if isinstance(neighbour, _keras.callbacks.ProgbarLogger):
-                neighbour.stateful_metrics = {*neighbour.stateful_metrics, *LOG_KEYS}
+        _show_latest_values()
+
+
+class _ScaleLogs(ScaleLogs, NeedsBatchesOnlyForTheBar, _Callback):
+    def on_train_begin(self, logs: Any = None) -> None:
+        _show_latest_values()
+
+
+def rewrite_model(model: Any, rule: Any = None, **options: Any) -> LossScaler:
+    return keras_model.rewrite_model(_keras, _ScaleLogs, model, rule, options)
+
+
+rewrite_model.__doc__ = keras_model.DOC

@@ -1,5 +1,7 @@
 """Small real Keras models, for either Keras."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from frameworks import KERAS_VERSIONS, adapter_of, keras_of
@@ -16,6 +18,7 @@ class Kit:
         self.version, self.keras = version, keras_of(version)
         self.wrap = adapter_of(version).LossScaleOptimizer
         self.monitor = adapter_of(version).LossScaleMonitor
+        self.rewrite_model = adapter_of(version).rewrite_model
         self.optimizers = self.keras.optimizers
 
     def model(self, *, normalized=False):
@@ -23,6 +26,19 @@ class Kit:
         first = [layers.BatchNormalization(center=False, scale=False)] if normalized else []
         last = layers.Dense(1, kernel_initializer=self.keras.initializers.Constant(0.25))
         return self.keras.Sequential([self.keras.Input((3,)), *first, last])
+
+    @contextlib.contextmanager
+    def mixed_float16(self):
+        self.keras.mixed_precision.set_global_policy("mixed_float16")
+        try:
+            yield
+        finally:
+            self.keras.mixed_precision.set_global_policy("float32")
+
+    def plain(self, optimizer=None, *, normalized=False, **options):
+        model = self.model(normalized=normalized)
+        model.compile(optimizer or self.optimizers.Adam(0.125), "mse", **options)
+        return model
 
     def compiled(self, rule=None, *, inner=None, normalized=False, eager=True, **options):
         model = self.model(normalized=normalized)
@@ -35,6 +51,11 @@ class Kit:
 @pytest.fixture(params=KERAS_VERSIONS, ids=lambda version: f"keras{version}")
 def kit(request):
     return Kit(request.param)
+
+
+def fit(model, batches, *callbacks, verbose=0, **options):
+    x, y = np.concatenate(batches), np.concatenate([Y] * len(batches))
+    return model.fit(x, y, 4, shuffle=False, verbose=verbose, callbacks=list(callbacks), **options)
 
 
 def bits(variables):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from keras_models import BROKEN, X, Y, kit  # noqa: F401
+from keras_models import BROKEN, X, fit, kit  # noqa: F401
 from written_summaries import scalars
 
 import tf_lossscale as tfls
@@ -11,11 +11,6 @@ from tf_lossscale.replay import read_trace
 # ruff: noqa: F811 (`kit` is a fixture)
 
 HUGE = X * 1e17
-
-
-def fit(model, batches, *callbacks, verbose=0, **options):
-    x, y = np.concatenate(batches), np.concatenate([Y] * len(batches))
-    return model.fit(x, y, 4, shuffle=False, verbose=verbose, callbacks=list(callbacks), **options)
 
 
 def test_run_is_shown_in_the_bar_history_tensorboard_and_a_trace(kit, tmp_path, capsys):

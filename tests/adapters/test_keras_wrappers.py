@@ -15,12 +15,9 @@ import tf_lossscale as tfls
 
 
 def test_compile_does_not_wrap_again_and_float16_learns_what_it_would_lose(kit):
-    kit.keras.mixed_precision.set_global_policy("mixed_float16")
-    try:
+    with kit.mixed_float16():
         model, wrapper = kit.model(), kit.wrap(kit.optimizers.SGD(2.0**26))
         model.compile(wrapper, lambda _, y: tf.cast(y, tf.float32) * 2.0**-26, jit_compile=True)
-    finally:
-        kit.keras.mixed_precision.set_global_policy("float32")
     assert model.optimizer is wrapper
     model.train_on_batch(X, Y)
     assert model.weights[1].numpy() == [-1.0]

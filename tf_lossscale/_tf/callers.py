@@ -6,36 +6,40 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
-_KERAS = ("keras.", "tf_keras.")
+KERAS_MODULES = ("keras.", "tf_keras.")
+_ANY = ("",)
 
 
-def _locals_named(name: str, modules: tuple[str, ...] = ("",)) -> Iterator[Any]:
-    """The values of this name in the calls under way in this thread, innermost first."""
+def _locals(**modules_by_name: tuple[str, ...]) -> Iterator[Any]:
+    """The values of these names in this thread's calls from those modules, innermost first."""
     frame = inspect.currentframe()
     while frame is not None:
-        if str(frame.f_globals.get("__name__")).startswith(modules):
-            code = frame.f_code
-            if name in (*code.co_varnames, *code.co_freevars) and name in frame.f_locals:
+        module, code = str(frame.f_globals.get("__name__")), frame.f_code
+        for name, modules in modules_by_name.items():
+            known = name in (*code.co_varnames, *code.co_freevars) and module.startswith(modules)
+            if known and name in frame.f_locals:
                 yield frame.f_locals[name]
         frame = frame.f_back
 
 
+def _first(kind: type, values: Iterator[Any]) -> Any:
+    return next((one for one in values if issubclass(type(one), kind)), None)
+
+
 def caller_of_type(kind: type) -> Any:
     """The innermost object of this type whose method is running, or `None`."""
-    return next((one for one in _locals_named("self") if issubclass(type(one), kind)), None)
+    return _first(kind, _locals(self=_ANY))
 
 
 def model_at_work(model_type: type) -> Any:
     """The Keras model that is being saved, loaded or trained, or `None`."""
     # The older file formats are written by functions, and not by methods of the model.
-    in_functions = (one for one in _locals_named("model", _KERAS) if isinstance(one, model_type))
-    model = caller_of_type(model_type)
-    return next(in_functions, None) if model is None else model
+    return _first(model_type, _locals(self=_ANY, model=KERAS_MODULES))
 
 
 def children_being_restored() -> tuple[set[str], bool]:
     """The saved object's children by name, and whether it has slots. For `_lookup_dependency`."""
-    position = next(_locals_named("checkpoint_position", ("tensorflow.",)), None)
+    position = next(_locals(checkpoint_position=("tensorflow.",)), None)
     if position is None:
         return set(), False
     saved = position.object_proto

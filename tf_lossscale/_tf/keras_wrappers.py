@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from tf_lossscale._tf.callers import caller_of_type, children_being_restored
 
-_tracking = tf.__internal__.tracking
 # What Keras 2's wrapper hangs on the optimizer inside it, for checkpoints.
 _KERAS_2_CHILDREN = ("loss_scale", "base_optimizer")
 
@@ -36,6 +35,12 @@ def name_attribute(optimizer: Any) -> str:
     return "name" if "name" in vars(optimizer) else "_name"
 
 
+class _InnerOptimizer(
+    tf.__internal__.tracking.DelegatingTrackableMixin, tf.__internal__.tracking.Trackable
+):
+    """The optimizer once more, as one object cannot be restored from two of a checkpoint's."""
+
+
 def accept_wrapped_checkpoints(optimizer: Any) -> None:
     """Lets a bare optimizer restore a checkpoint that has Keras 3's wrapper in its place.
 
@@ -45,7 +50,7 @@ def accept_wrapped_checkpoints(optimizer: Any) -> None:
     def lookup(name: str, *args: Any, **kwargs: Any) -> Any:
         if "inner_optimizer" not in children_being_restored()[0]:
             return type(optimizer)._lookup_dependency(optimizer, name, *args, **kwargs)
-        return _tracking.DelegatingTrackableMixin(optimizer) if name == "inner_optimizer" else None
+        return _InnerOptimizer(optimizer) if name == "inner_optimizer" else None
 
     vars(optimizer)["_lookup_dependency"] = lookup
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-_KERAS = ("keras.", "tf_keras.")
+from tf_lossscale._tf.callers import KERAS_MODULES
 
 
 def create_slots(optimizer: Any, variables: Sequence[Any]) -> None:
@@ -58,6 +58,6 @@ def own_aggregation(optimizer: Any) -> Callable[[Any], Any] | None:
         parts = [*stages, optimizer.gradient_aggregator]
     else:
         stages = parts = [optimizer.aggregate_gradients]
-    if all(str(getattr(one, "__module__", "")).startswith(_KERAS) for one in parts):
+    if all(str(getattr(one, "__module__", "")).startswith(KERAS_MODULES) for one in parts):
         return None
     return lambda pairs: functools.reduce(lambda so_far, stage: stage(so_far), stages, pairs)

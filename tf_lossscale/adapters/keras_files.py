@@ -61,6 +61,16 @@ def save(wrapping: Wrapping, inner: Any, store: Any) -> None:
         store[f"{_PROTECTED}{at}"] = variable.numpy()
 
 
+def save_as_built_in(scaler: LossScaler, wrapper: Any, store: Any) -> None:
+    """Writes what Keras 3's own wrapper would, if it had this scaler's scale and counter."""
+    counter = scaler.state.rule_variables.get("good_steps")
+    good_steps = 0 if counter is None else int(counter.numpy()) % wrapper.dynamic_growth_steps
+    own = [np.int32(0), np.float32(0), np.int32(good_steps), scaler.loss_scale.numpy()]
+    inner = [variable.numpy() for variable in wrapper.inner_optimizer.variables]
+    for at, value in enumerate([*own, *inner]):
+        store[str(at)] = value
+
+
 def load(wrapping: Wrapping, inner: Any, store: Any) -> None:
     """Reads what `save` wrote, or a bare optimizer, or Keras 3's own wrapper."""
     values = read(store)

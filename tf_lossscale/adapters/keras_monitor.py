@@ -1,7 +1,8 @@
-"""The callback of both Keras versions, which each put their own base class under it."""
+"""The callbacks of both Keras versions, which each put their own base class under them."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -13,6 +14,30 @@ from tf_lossscale.monitoring.watcher import Watching
 from tf_lossscale.scaler import LossScaler
 
 LOG_KEYS = ("loss_scale", "skipped_steps")
+#: The attribute in which a model that went through `rewrite_model` has its scaler.
+MODEL_SCALER = "_tfls_scaler"
+
+
+class ScaleLogs:
+    """Adds `loss_scale` and `skipped_steps` to the logs of a rewritten model."""
+
+    # Keras 3 may then go on training while it draws the bar.
+    async_safe = True
+
+    def __init__(self, scaler: LossScaler, check_stall: Callable[[], None]) -> None:
+        super().__init__()
+        self._scaler, self._check_stall = scaler, check_stall
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        """Adds the two values."""
+        if logs is not None:
+            values = float(self._scaler.loss_scale), int(self._scaler.skipped_steps)
+            logs.update(zip(LOG_KEYS, values, strict=True))
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        """Adds them to the epoch's logs, unless training has stalled."""
+        self._check_stall()
+        self.on_train_batch_end(0, logs)
 
 
 class KerasMonitor(Watching):
@@ -29,13 +54,14 @@ class KerasMonitor(Watching):
     def on_train_begin(self, logs: Any = None) -> None:
         """Finds the scaler."""
         optimizer = self.model.optimizer
-        source = optimizer if self._source is None else self._source
+        own = vars(self.model).get(MODEL_SCALER, optimizer)
+        source = own if self._source is None else self._source
         scaler = getattr(source, "scaler", source)
         if not isinstance(scaler, LossScaler):
             raise ValueError(
                 f"LossScaleMonitor found no scaler: the optimizer is a {type(optimizer).__name__} "
-                "that is not tf_lossscale's wrapper. Compile with that, or pass the scaler, as "
-                "in LossScaleMonitor(scaler)."
+                "that is not tf_lossscale's wrapper. Call rewrite_model(model), compile with the "
+                "wrapper, or pass the scaler, as in LossScaleMonitor(scaler)."
             )
         if isinstance(optimizer, KerasWrapper):
             optimizer.refresh_protected()
@@ -44,6 +70,9 @@ class KerasMonitor(Watching):
         self._alarm = alarm_of(optimizer) if watches_wrapper else None
         if self._log_dir is not None:
             self._writer = tf.summary.create_file_writer(self._log_dir)
+
+    def _watches(self, scaler: LossScaler) -> bool:
+        return self._source is None or getattr(self._source, "scaler", self._source) is scaler
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         """Records the step, and acts on a stall."""

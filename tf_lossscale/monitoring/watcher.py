@@ -19,7 +19,7 @@ class Watching:
 
     Args:
         scaler: A `LossScaler`, or a wrapper or a rewritten step that has one. The default is
-            the compiled optimizer's for a monitor, and every scaler in the graph for a hook.
+            the model's for a monitor, and every scaler in the graph for a hook.
         on_stall: "raise" ends training with a `StalledError`; "warn" only logs the diagnosis.
         trace: A CSV file that gets a row after each step, for `tf-lossscale replay`.
         log_dir: A directory for TensorBoard summaries of the scale, amax and headroom.

@@ -1,0 +1,156 @@
+"""The files of a model that went through `rewrite_model`."""
+
+import json
+import zipfile
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from frameworks import KERAS_VERSIONS
+from keras_models import BROKEN, Kit, X, Y, bits, fit, kit, state  # noqa: F401
+
+import tf_lossscale as tfls
+
+# ruff: noqa: F811 (`kit` is a fixture)
+
+RULE = tfls.Backoff(initial_scale=8, growth_interval=3)
+
+
+def whole_state(model):
+    return state(model) + bits(model._tfls_scaler.state.by_name.values())
+
+
+def rewritten(kit):
+    model = kit.plain()
+    kit.rewrite_model(model, RULE, patience=7)
+    return model
+
+
+class Saved:
+    """A float16 run's files after three steps, and its state then and after two more."""
+
+    def __init__(self, kit, folder):
+        self.kit, self.path = kit, lambda name: str(folder / name)
+        model = rewritten(kit)
+        keep = kit.keras.callbacks.ModelCheckpoint(self.path("callback.keras"))
+        fit(model, [X, BROKEN, X * 2], keep)
+        model.save_weights(self.path("a.weights.h5"))
+        kit.keras.saving.save_model(model, self.path("a.keras"))
+        tf.train.Checkpoint(model=model).write(self.path("checkpoint"))
+        self.then, self.prediction = whole_state(model), model(X).numpy()
+        fit(model, [X * 3, X])
+        self.later = whole_state(model)
+        assert model._tfls_scaler.report().scale == 16
+
+
+@pytest.fixture(scope="module", params=KERAS_VERSIONS, ids=lambda version: f"keras{version}")
+def saved(request, tmp_path_factory):
+    kit = Kit(request.param)
+    with kit.mixed_float16():
+        return Saved(kit, tmp_path_factory.mktemp("saved"))
+
+
+@pytest.mark.parametrize("name", ["a.weights.h5", "checkpoint", "callback.keras"])
+def test_run_resumes_bit_identically(saved, name, recwarn, caplog):
+    kit = saved.kit
+    with kit.mixed_float16():
+        if name == "callback.keras":
+            model = kit.keras.models.load_model(saved.path(name))
+            scaler = kit.rewrite_model(model)
+            assert (scaler.rule, scaler.patience) == (RULE, 7)
+            assert (
+                model.optimizer.name.lower().startswith("adam") and "." not in model.optimizer.name
+            )
+        else:
+            model = rewritten(kit)
+            if name == "checkpoint":
+                tf.train.Checkpoint(model=model).read(saved.path(name))
+            else:
+                model.load_weights(saved.path(name))
+    fit(model, [X * 3, X])
+    # The last of the scaler's variables but these two are hashes of the model's names.
+    names = [at for at, key in enumerate(model._tfls_scaler.state.by_name) if "names" in key]
+    skipped = {len(state(model)) + at for at in names}
+    same = [a == b for a, b in zip(whole_state(model), saved.later, strict=True)]
+    assert {at for at, equal in enumerate(same) if not equal} <= skipped
+    assert "Skipping" not in caplog.text + "".join(str(one.message) for one in recwarn)
+
+
+def test_load_weights_takes_a_keras_file(saved):
+    with saved.kit.mixed_float16():
+        model = rewritten(saved.kit)
+    model.load_weights(saved.path("a.keras"))
+    assert whole_state(model) == saved.then
+
+
+def test_file_names_only_keras_and_loads_as_a_model_that_keras_scales(saved):
+    kit = saved.kit
+    config = zipfile.ZipFile(saved.path("a.keras")).read("config.json")
+    modules = []
+    json.loads(config, object_hook=lambda entry: modules.append(entry.get("module")))
+    assert {module.split(".")[0] for module in modules if module} <= {"keras", "tf_keras"}
+    with kit.mixed_float16():
+        model = kit.keras.models.load_model(saved.path("a.keras"))
+    np.testing.assert_array_equal(model(X), saved.prediction)
+    assert isinstance(model.optimizer, kit.keras.mixed_precision.LossScaleOptimizer)
+    assert model.optimizer.iterations.numpy() == 2
+
+    # Once it has trained on, the saved scaler is out of date, and the wrapper's scale is taken.
+    model.run_eagerly = True
+    model.train_on_batch(X / 64, Y / 64)
+    model.run_eagerly = False
+    report = kit.rewrite_model(model).report()
+    assert (report.steps, report.scale) == (0, 8 if kit.version == 3 else 2**15)
+
+
+@pytest.mark.parametrize("mixed", [False, True], ids=["bare", "wrapped"])
+@pytest.mark.parametrize("name", ["a.weights.h5", "checkpoint"])
+def test_file_from_before_scaling_gives_the_optimizer_and_no_counts(kit, tmp_path, name, mixed):
+    inner, path = kit.optimizers.Adam(0.125), str(tmp_path / name)
+    wrap = kit.keras.mixed_precision.LossScaleOptimizer
+    before = kit.plain(wrap(inner, initial_scale=8.0) if mixed else inner, run_eagerly=True)
+    before.train_on_batch(X, Y)
+    model = rewritten(kit)
+    if name == "checkpoint":
+        path = tf.train.Checkpoint(model=before, optimizer=before.optimizer).write(path)
+        tf.train.Checkpoint(model=model, optimizer=model.optimizer).read(path).expect_partial()
+        model.optimizer.build(model.trainable_variables)
+    else:
+        before.save_weights(path)
+        model._tfls_scaler.update(tfls.GradientStats.from_amax(np.inf))
+        model.load_weights(path)
+    assert state(model) == bits([*before.weights, *inner.variables])
+    report = model._tfls_scaler.report()
+    assert (report.steps, report.scale) == (0, 8)
+
+
+def test_backup_and_restore_resumes_bit_identically(kit, tmp_path):
+    class Interrupt(kit.keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            if epoch == 1:
+                raise KeyboardInterrupt
+
+    def run(*callbacks):
+        model = rewritten(kit)
+        fit(model, [X, BROKEN, X * 2], *callbacks, epochs=2)
+        report = model._tfls_scaler.report()
+        return state(model), report.steps, report.skipped_steps, report.scale
+
+    backup = lambda: kit.keras.callbacks.BackupAndRestore(str(tmp_path))  # noqa: E731
+    with pytest.raises(KeyboardInterrupt):
+        run(backup(), Interrupt())
+    assert run(backup()) == run()
+
+
+def test_export_serves(kit, tmp_path):
+    model = rewritten(kit)
+    model.train_on_batch(X, Y)
+    model.export(str(tmp_path / "export"))
+    served = tf.saved_model.load(str(tmp_path / "export"))
+    np.testing.assert_array_equal(served.serve(X), model(X))
+    if kit.version == 2:
+        model.save(str(tmp_path / "whole"))
+        loaded = kit.keras.models.load_model(str(tmp_path / "whole"))
+        scaler = kit.rewrite_model(loaded, RULE)
+        loaded.load_weights(str(tmp_path / "whole")).expect_partial()
+        assert scaler.report().steps == 1

@@ -1,0 +1,236 @@
+"""`rewrite_model`, for both Keras versions.
+
+The model keeps its class, which is what a saved file names. It gets attributes that stand before
+three of that class's methods: `compile`, `fit` and `make_train_function`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from tf_lossscale._tf.keras_models import is_compiled, lent
+from tf_lossscale.adapters import keras_optimizers
+from tf_lossscale.adapters.importing import take_over_if_usable
+from tf_lossscale.adapters.keras_model_files import ModelFiles, find_note
+from tf_lossscale.adapters.keras_monitor import MODEL_SCALER, KerasMonitor
+from tf_lossscale.adapters.keras_step import ScaledStep
+from tf_lossscale.adapters.keras_wrapper import choose_rule
+from tf_lossscale.scaler import LossScaler, check_options
+from tf_lossscale.step.protection import protected_variables
+
+DOC = """Adds loss scaling to a compiled model, in place, and returns its `LossScaler`.
+
+    `fit` and `train_on_batch` then run the model's `train_step` through `tf_lossscale.rewrite`.
+    A bad batch leaves the model as it was, a stall raises `StalledError`, and the model's files
+    hold the scaler. Compiling again keeps all this.
+
+    Args:
+        model: A compiled Keras model, built or not. Keras's own wrapper is taken off.
+        rule: A `Rule`, a preset's name or a number (a static scale). The default is the rule
+            that a loaded model was saved with, and otherwise `Backoff()`.
+        **options: `LossScaler`'s keywords, and `protect` and `advance` as for `rewrite`. The
+            model's own state needs no `protect`.
+    """
+
+_EAGER = (
+    "rewrite_model edits the traced step, so it cannot scale a model with run_eagerly=True. "
+    "Compile without that, or leave rewrite_model out and use LossScaleOptimizer, which runs "
+    "eagerly."
+)
+
+
+def rewrite_model(keras: Any, logs_type: type, model: Any, rule: Any, options: Any) -> LossScaler:
+    """See `DOC`. All that can be refused is checked before the model is changed."""
+    _check(keras, model)
+    protect = options.pop("protect", ())
+    for_rewrite = {name: options.pop(name) for name in ("advance",) if name in options}
+    check_options(**options)
+    for variables in (protect, *for_rewrite.values()):
+        if not callable(variables):
+            protected_variables(variables)
+    wrappers = [
+        optimizer
+        for optimizer in keras_optimizers.optimizers_of(model)
+        if keras_optimizers.is_built_in(keras, optimizer)
+    ]
+    note = find_note(keras, model)
+    if note is not None:
+        options = {**note.options, **options}
+    if rule is None:
+        rule = note.rule if note else _rule_of(wrappers[0]) if wrappers else None
+    with model.distribute_strategy.scope():
+        scaler = LossScaler(rule, **options)
+    trained = [state for state in map(keras_optimizers.trained_state, wrappers) if state]
+
+    files = ModelFiles(keras, model, scaler)
+    if note is not None and note.values:
+        files.resume(note)
+    elif trained:
+        take_over_if_usable(scaler, min(trained, key=lambda state: state.scale))
+    _ScaledModel(keras, logs_type, model, scaler, files, protect, for_rewrite).install()
+    return scaler
+
+
+def _check(keras: Any, model: Any) -> None:
+    if not isinstance(model, keras.Model):
+        kind = type(model)
+        raise TypeError(
+            f"model must be a {keras.__name__}.Model, but is a {kind.__module__}.{kind.__name__}. "
+            "tf_lossscale.keras is for Keras 3 and tf_lossscale.tf_keras for Keras 2."
+        )
+    if not tf.executing_eagerly():
+        raise ValueError(
+            "rewrite_model must be called outside any graph. In a TensorFlow 1 graph use "
+            "tf_lossscale.v1.rewrite_model_fn or v1.rewrite_graph."
+        )
+    if MODEL_SCALER in vars(model):
+        raise ValueError(
+            "This model is rewritten already, and one scaler must be in force. Call "
+            "rewrite_model once: compiling again keeps the scaling."
+        )
+    if not is_compiled(model):
+        raise ValueError("The model is not compiled. Call `model.compile` before rewrite_model.")
+    if model.run_eagerly:
+        raise ValueError(_EAGER)
+    keras_optimizers.refuse_other_scaling(keras, keras_optimizers.optimizers_of(model))
+
+
+def _rule_of(wrapper: Any) -> Any:
+    """The rule that the settings of Keras's wrapper ask for. Its defaults are `Backoff()`."""
+    dynamic = getattr(wrapper, "dynamic", True)
+    return choose_rule(None, dynamic, wrapper.initial_scale, wrapper.dynamic_growth_steps)
+
+
+def _bind(method: Any, base: Any, args: Any, kwargs: Any) -> inspect.BoundArguments:
+    """A call's arguments by name. An override that only hands them on has those of `base`."""
+    signature = inspect.signature(method)
+    if any(one.kind is one.VAR_POSITIONAL for one in signature.parameters.values()):
+        named = list(inspect.signature(base).parameters.values())[1:]
+        if named[-1].kind is not inspect.Parameter.VAR_KEYWORD:
+            named.append(inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD))
+        signature = inspect.Signature(named)
+    return signature.bind_partial(*args, **kwargs)
+
+
+class _ScaledModel:
+    """The methods that a rewritten model has in place of its class's."""
+
+    def __init__(
+        self,
+        keras: Any,
+        logs_type: type,
+        model: Any,
+        scaler: LossScaler,
+        files: ModelFiles,
+        protect: Any,
+        for_rewrite: dict[str, Any],
+    ) -> None:
+        self._keras, self._logs_type, self._model = keras, logs_type, model
+        self._scaler, self._files = scaler, files
+        self._protect, self._for_rewrite = protect, for_rewrite
+        self._compile, self._fit = model.compile, model.fit
+        self._make_train_function = model.make_train_function
+        self._monitored = False
+        self._steps_until_check = 0
+
+    def install(self) -> None:
+        """Changes the model."""
+        own = vars(self._model)
+        for name in ("compile", "fit", "make_train_function"):
+            # With the original's signature and text, for `help` and for tools that pass by name.
+            stand_in = functools.partial(getattr(self, name))
+            own[name] = functools.update_wrapper(stand_in, getattr(self._model, name), updated=())
+        own[MODEL_SCALER] = self._scaler
+        self._after_compile()
+
+    def _after_compile(self) -> None:
+        keras, model = self._keras, self._model
+        wrapper = model.optimizer if keras_optimizers.is_built_in(keras, model.optimizer) else None
+        keras_optimizers.take_wrappers_off(keras, model)
+        self._files.attach(wrapper)
+        model.train_function = None
+
+    def compile(self, *args: Any, **kwargs: Any) -> Any:
+        """Compiles, and takes off the wrapper that Keras puts on again."""
+        given = _bind(self._compile, self._keras.Model.compile, args, kwargs).arguments
+        if given.get("run_eagerly") or kwargs.get("run_eagerly"):
+            raise ValueError(_EAGER)
+        keras_optimizers.refuse_other_scaling(self._keras, [*args, *kwargs.values()])
+        result = self._compile(*args, **kwargs)
+        self._after_compile()
+        return result
+
+    def fit(self, *args: Any, **kwargs: Any) -> Any:
+        """Fits with one callback more, which comes first so that the others see its logs."""
+        call = _bind(self._fit, self._keras.Model.fit, args, kwargs)
+        parameters = call.signature.parameters
+        if "callbacks" in parameters:
+            holder = call.arguments
+        elif rest := [name for name, one in parameters.items() if one.kind is one.VAR_KEYWORD]:
+            holder = call.arguments.setdefault(rest[0], {})
+        else:
+            return self._fit(*args, **kwargs)
+        with self._logging(holder.get("callbacks")) as holder["callbacks"]:
+            return self._fit(*call.args, **call.kwargs)
+
+    @contextlib.contextmanager
+    def _logging(self, given: Any) -> Iterator[Any]:
+        ready_made = isinstance(given, self._keras.callbacks.CallbackList)
+        callbacks = given.callbacks if ready_made else tf.nest.flatten(given or [])
+        monitors = [one for one in callbacks if isinstance(one, KerasMonitor)]
+        self._monitored = any(monitor._watches(self._scaler) for monitor in monitors)
+        logs = self._logs_type(self._scaler, self._check_stall)
+        callbacks.insert(0, logs)
+        try:
+            yield given if ready_made else callbacks
+        finally:
+            callbacks.remove(logs)
+            self._monitored = False
+
+    def make_train_function(self, force: bool = False) -> Any:
+        """Keras's own function, around the rewritten step."""
+        model = self._model
+        if model.run_eagerly:
+            raise ValueError(_EAGER)
+        if model.train_function is not None and not force:
+            return model.train_function
+        # An optimizer may have been put in an attribute since `compile`.
+        keras_optimizers.refuse_other_scaling(self._keras, keras_optimizers.optimizers_of(model))
+        self._after_compile()
+        step = ScaledStep(self._keras, model, self._scaler, self._protect, self._for_rewrite)
+        with lent(model, step.stand_ins):
+            made = self._make_train_function()
+        function = model.train_function if made is None else made
+        per_call = model.steps_per_execution
+        steps_per_call = int(tf.convert_to_tensor(1 if per_call is None else per_call))
+
+        def train_function(*args: Any, **kwargs: Any) -> Any:
+            with lent(model, step.stand_ins):
+                logs = function(*args, **kwargs)
+            if not step.traced:
+                raise ValueError(
+                    "This step was not scaled, as the model's own `make_train_function` does not "
+                    "call `train_step`. Wrap the step that it calls in tf_lossscale.rewrite."
+                )
+            self._steps_until_check -= steps_per_call
+            if self._steps_until_check <= 0:
+                self._check_stall()
+            return logs
+
+        model.train_function = train_function
+        return train_function
+
+    def _check_stall(self) -> None:
+        """Raises for a stall. Reading waits for the device, so it is done only when one can be."""
+        scaler = self._scaler
+        if self._monitored or not tf.executing_eagerly():
+            return
+        self._steps_until_check = scaler.patience - int(scaler.state.fruitless_skips.numpy())
+        if scaler.stalled:
+            scaler.raise_if_stalled()
