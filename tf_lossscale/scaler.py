@@ -17,7 +17,7 @@ from tf_lossscale.gradients.stats import GradientStats
 from tf_lossscale.report import Report, StalledError, fetch, is_stalled, make_report
 from tf_lossscale.rules import Backoff, Identity, Rule
 from tf_lossscale.state import ScalerState
-from tf_lossscale.step import optimizers, pairing, replicas, seeds, servers, skipping
+from tf_lossscale.step import engines, optimizers, pairing, replicas, seeds, servers, skipping
 from tf_lossscale.step.protection import Protection
 from tf_lossscale.step.update import announce_skip, update_op
 
@@ -153,7 +153,6 @@ class LossScaler(tf.Module):
         self.state = ScalerState(self.rule, name or _DEFAULT_NAME)
         self._unrecorded = skipping.Unrecorded()
         super().__init__(name=name)
-        replicas.refuse_unsafe(tf.distribute.get_strategy(), self.state.scale.device)
         if skipping.in_session():
             with tf.init_scope():
                 # Each replica's `model_fn` makes a scaler, and all get the same variables.
@@ -418,8 +417,10 @@ class LossScaler(tf.Module):
         """
         _check_stats(stats)
         grads, variables = tf.nest.flatten(grads), tf.nest.flatten(variables)
-        devices = [getattr(replicas.copies_of(one)[0], "device", None) for one in variables]
-        replicas.refuse_unsafe(tf.distribute.get_strategy(), *devices)
+        replicas.refuse_unsafe(tf.distribute.get_strategy())
+        servers.refuse_own_scaler(self.state.scale, servers.first_server(variables))
+        if self.sum_across_workers is None and not tf.distribute.has_strategy():
+            apply = engines.warning_of_an_all_reduce(apply)
         grads = skipping.match(grads, variables)
         step = skipping.ReplicaStep(skipping.examine(grads, stats), grads, apply, on_skip)
         names = [*self._names(variables), skipping.EARLIER_GRADIENT]
@@ -453,6 +454,8 @@ class LossScaler(tf.Module):
         return replicas.across_replicas(for_all, step)
 
     def _agree(self, all_: replicas.Replicas) -> GradientStats:
+        if self.sum_across_workers is None:
+            engines.warn_under_horovod()
         findings = [step.findings for step in all_.local]
         return replicas.agree(all_.strategy, findings, self.sum_across_workers)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,7 +30,11 @@ def check_format(version: Any) -> None:
 
 
 def _variable(name: str, value: Any, dtype: tf.DType | None = None) -> tf.Variable:
-    return tf.Variable(
+    # `tf.Variable` ignores the collections that a strategy sets, and a Saver would list it twice.
+    make = (
+        functools.partial(tf.compat.v1.Variable, use_resource=True) if in_session() else tf.Variable
+    )
+    return make(
         lambda: tf.convert_to_tensor(value, dtype),
         name=name,
         trainable=False,

@@ -47,6 +47,22 @@ def test_one_device_strategy(entry):
     assert Job(entry, tf.distribute.OneDeviceStrategy("CPU:1")).play(ALONE) == expected(ALONE, 1)
 
 
+def central_storage():
+    return tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"])
+
+
+@pytest.mark.parametrize("entry", ["apply", "minimize", "rewrite"])
+def test_replicas_that_share_their_variables_skip_together(entry):
+    assert Job(entry, central_storage()).play(STEPS) == expected(STEPS, 2)
+
+
+@needs_estimator
+@pytest.mark.parametrize("entry", ["v1", "rewrite"])
+def test_estimator_replicas_that_share_their_variables_skip_together(entry, tmp_path):
+    strategy = tf.compat.v1.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"])
+    assert estimator_history(entry, strategy, tmp_path) == expected(STEPS, 2)
+
+
 @pytest.mark.parametrize("entry", ["apply", "rewrite"])
 def test_zero_mode_zeroes_the_gradients_of_every_replica(entry):
     job = Job(entry, mirrored(), eager=entry == "apply", on_overflow="zero")

@@ -3,12 +3,11 @@
 import concurrent.futures
 import math
 import threading
+import warnings
 
 import numpy as np
 import pytest
 import tensorflow as tf
-from frameworks import needs_estimator
-from replica_jobs import SCRIPT, Job, loss_of, new_weights
 
 import tf_lossscale as tfls
 from tf_lossscale.step import replicas
@@ -85,79 +84,38 @@ def test_sum_across_workers_that_returns_something_else_changes_nothing(add):
     assert scaler.report().steps == 0
 
 
-def parameter_server_strategy():
-    """One that is never run, and so never connects."""
-    cluster = tf.train.ClusterSpec({"ps": ["127.0.0.1:0"], "worker": ["127.0.0.1:0"]})
-    return v1.distribute.experimental.ParameterServerStrategy(
-        tf.distribute.cluster_resolver.SimpleClusterResolver(cluster, "", "worker", 0)
-    )
-
-
-def central_storage_strategy():
-    return tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"])
-
-
-@pytest.mark.parametrize(
-    ("make", "name"),
-    [(parameter_server_strategy, "ParameterServer"), (central_storage_strategy, "CentralStorage")],
-)
-def test_strategy_with_shared_variables_is_refused_by_name(make, name):
-    with tf.Graph().as_default(), make().scope(), pytest.raises(NotImplementedError, match=name):
+def test_tpu_strategy_is_refused_by_name():
+    strategy = type("TPUStrategyV2", (tf.distribute.OneDeviceStrategy,), {})("CPU:0")
+    with strategy.scope(), pytest.raises(NotImplementedError, match="TPUStrategy"):
         tfls.LossScaler()
 
 
-@pytest.mark.parametrize("entry", ["minimize", "rewrite"])
-def test_scaler_made_outside_such_a_strategy_is_refused_before_the_first_step(entry):
-    job = Job("bare", tf.distribute.get_strategy())
-    strategy, row = central_storage_strategy(), tf.constant(SCRIPT["clean"].first)
-    with strategy.scope():
-        job.weights, job.optimizer = new_weights(), v1.train.GradientDescentOptimizer(1.0)
-
-    def step():
-        strategy.run(getattr(job, f"_{entry}"), args=(row,))
-
-    with pytest.raises(NotImplementedError, match="CentralStorageStrategy"):
-        (tfls.rewrite(step) if entry == "rewrite" else tf.function(step, autograph=False))()
-    assert not any(weight.numpy() for weight in job.weights)
-
-
-@pytest.mark.parametrize("scaler_inside", [True, False])
-@pytest.mark.parametrize("entry", ["minimize", "wrapper", "rewrite_graph"])
-def test_replica_device_setter_is_refused_by_name(entry, scaler_inside):
-    setter = v1.train.replica_device_setter(ps_tasks=1)
-    with tf.Graph().as_default():
-        with v1.device(setter):
-            weights = new_weights()
-        optimizer, row = v1.train.GradientDescentOptimizer(1.0), tf.ones([5])
-        with (
-            v1.device(setter if scaler_inside else ""),
-            pytest.raises(NotImplementedError, match="replica_device_setter"),
-        ):
-            if entry == "minimize":
-                tfls.LossScaler().minimize(optimizer, lambda: loss_of(weights, row), weights)
-            elif entry == "wrapper":
-                tfls.v1.LossScaleOptimizer(optimizer).minimize(loss_of(weights, row))
-            else:
-                tfls.v1.rewrite_graph(optimizer.minimize(loss_of(weights, row)))
-
-
-@needs_estimator
-@pytest.mark.parametrize("entry", ["wrapper", "rewrite"])
-def test_estimator_with_parameter_servers_is_refused_before_training(entry, tmp_path):
-    def model_fn(features, mode):
-        loss, optimizer = loss_of(new_weights(), features), v1.train.GradientDescentOptimizer(1.0)
-        optimizer = tfls.v1.LossScaleOptimizer(optimizer) if entry == "wrapper" else optimizer
-        train_op = optimizer.minimize(loss, v1.train.get_global_step())
-        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
-
-    estimator = tf.estimator.Estimator(
-        model_fn if entry == "wrapper" else tfls.v1.rewrite_model_fn(model_fn),
-        str(tmp_path),
-        tf.estimator.RunConfig(device_fn=v1.train.replica_device_setter(ps_tasks=1)),
+def summed(grad):
+    return tf.raw_ops.CollectiveReduceV2(
+        input=grad,
+        group_size=1,
+        group_key=77,
+        instance_key=77,
+        ordering_token=[],
+        merge_op="Add",
+        final_op="Id",
     )
-    with pytest.raises(NotImplementedError, match="replica_device_setter"):
-        estimator.train(lambda: tf.ones([5]), steps=1)
-    assert estimator.latest_checkpoint() is None
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_all_reduce_after_the_check_gets_a_warning_unless_workers_share_the_verdict(nested):
+    weight, add = tf.Variable(1.0), tf.function(summed) if nested else summed
+
+    def step(scaler):
+        grads, stats = scaler.unscale([tf.constant(1.0)])
+        scaler.apply_or_skip(grads, [weight], stats, lambda g: weight.assign_sub(add(g[0])))
+
+    with pytest.warns(RuntimeWarning, match="CollectiveReduceV2, but the scaler has no `sum_ac"):
+        tf.function(step, autograph=False).get_concrete_function(tfls.LossScaler())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        sharing = tfls.LossScaler(sum_across_workers=summed)
+        tf.function(step, autograph=False).get_concrete_function(sharing)
 
 
 def test_rewrite_refuses_a_collective_that_it_cannot_follow():
@@ -166,16 +124,7 @@ def test_rewrite_refuses_a_collective_that_it_cannot_follow():
     def step():
         with tf.GradientTape() as tape:
             loss = weight * weight
-        total = tf.raw_ops.CollectiveReduceV2(
-            input=tape.gradient(loss, weight),
-            group_size=1,
-            group_key=77,
-            instance_key=77,
-            ordering_token=[],
-            merge_op="Add",
-            final_op="Id",
-        )
-        weight.assign_sub(total)
+        weight.assign_sub(summed(tape.gradient(loss, weight)))
 
     with pytest.raises(tfls.RewriteError, match=r"(?s)CollectiveReduceV2.*sum_across_workers"):
         tfls.rewrite(step)()

@@ -244,3 +244,115 @@ def test_hook_tells_two_scalers_apart(tmp_path, graph):
     written = scalars(tmp_path)
     assert written["generator/loss_scale/scale"] == {1: 2}
     assert written["critic/loss_scale/scale"] == {2: 4}
+
+
+class LeavesTheStep(v1.train.Optimizer):
+    """Reads `global_step` and leaves advancing it to its caller, as BERT's optimizer does."""
+
+    def __init__(self):
+        super().__init__(False, "LeavesTheStep")
+
+    def apply_gradients(self, pairs, global_step=None, name=None):
+        rate = tf.cond(
+            global_step < 100, lambda: tf.cast(global_step * 0 + 1, "float32"), lambda: 0.0
+        )
+        return tf.group([weight.assign_sub(rate * grad) for grad, weight in pairs])
+
+
+class TakesTheStep(LeavesTheStep):
+    def apply_gradients(self, pairs, global_step=None, name=None):
+        with tf.control_dependencies([super().apply_gradients(pairs, global_step)]):
+            return tf.group(global_step.assign_add(1))
+
+
+@pytest.mark.parametrize("resource", [True, False], ids=["resource", "ref"])
+@pytest.mark.parametrize(("kind", "counted"), [(LeavesTheStep, 0), (TakesTheStep, 4)])
+def test_skip_advances_global_step_only_if_the_optimizer_does(
+    graph, control_flow, resource, kind, counted
+):
+    weight, x = v1.Variable(0.0, use_resource=resource), v1.placeholder(tf.float32, [])
+    step = v1.Variable(0, dtype=tf.int64, use_resource=resource)
+    train_op = tfls.v1.LossScaleOptimizer(kind()).minimize(weight * x, step, [weight])
+    with v1.train.MonitoredSession() as session:
+        for value in (OVERFLOW, 1.0, OVERFLOW, 2.0):
+            session.run(train_op, {x: value})
+        assert session.run([weight, step]) == [-3.0, counted]
+
+
+class OnlyEager(TakesTheStep):
+    def apply_gradients(self, pairs, global_step=None, name=None):
+        return super().apply_gradients(
+            [(g * global_step.numpy(), v) for g, v in pairs], global_step
+        )
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind", "counts"),
+    [
+        *((mode, LeavesTheStep, [0, 0, 0]) for mode in ("eager", "function")),
+        *((mode, TakesTheStep, [1, 2, 3]) for mode in ("eager", "function")),
+        ("eager", OnlyEager, [1, 2, 3]),
+    ],
+)
+def test_global_step_follows_the_optimizer_outside_a_session(mode, kind, counts):
+    weight, step = tf.Variable(0.0), tf.Variable(0, dtype=tf.int64)
+    wrapper, seen = tfls.v1.LossScaleOptimizer(kind()), []
+
+    def train(x):
+        wrapper.minimize(lambda: weight * x, step, [weight])
+
+    with running(mode) as run:
+        train = run.compile(train, [])
+        for value in (OVERFLOW, 1.0, OVERFLOW):
+            train(value)
+            seen.append(int(step))
+    assert (seen, weight.numpy()) == (counts, -1.0)
+
+
+@pytest.mark.parametrize("scale", ["dynamic", 128])
+@pytest.mark.parametrize("between", [False, True])
+def test_tensorflows_own_wrapper_is_refused_on_either_side(graph, scale, between):
+    def theirs(optimizer):
+        return v1.mixed_precision.MixedPrecisionLossScaleOptimizer(optimizer, scale)
+
+    def other(optimizer):
+        return v1.train.SyncReplicasOptimizer(optimizer, 1) if between else optimizer
+
+    with pytest.raises(ValueError, match="Drop TensorFlow's wrapper"):
+        product(theirs(other(sgd())))
+    with pytest.raises(ValueError, match="scales the loss itself"):
+        tfls.v1.LossScaleOptimizer(other(theirs(v1.train.AdamOptimizer())))
+
+
+def test_loss_made_from_a_scaled_one_is_refused_but_a_gradient_penalty_is_not(graph):
+    wrapper, weight = sgd(), v1.Variable(3.0)
+    with pytest.raises(ValueError, match="scaled twice"):
+        wrapper.minimize(tf.reduce_mean(wrapper.scaler.scale(weight * [1.0, 2.0])))
+    ((slope, _),) = wrapper.compute_gradients(weight * weight / 1024, [weight])
+    ((grad, _),) = wrapper.compute_gradients(slope, [weight])
+    with v1.train.MonitoredSession() as session:
+        assert session.run(grad) == 2 / 1024
+
+
+def test_repr_names_the_inner_optimizer_and_adds_nothing_to_a_graph(graph):
+    assert repr(sgd(8, patience=3)) == (
+        "<v1.LossScaleOptimizer around GradientDescentOptimizer, Static(scale=8.0), patience=3>"
+    )
+    assert not graph.get_operations()
+
+
+@pytest.mark.parametrize("reason", [None, "half op", "half op in a function", "option", "identity"])
+def test_hook_warns_when_there_is_nothing_to_scale_for(graph, recwarn, reason):
+    def narrowed(x):
+        return tf.cast(tf.cast(x, tf.float16), tf.float32)
+
+    through = {"half op": narrowed, "half op in a function": tf.function(narrowed)}
+    through.get(reason, tf.identity)(tf.constant(1.0))
+    product(sgd(tfls.Identity() if reason == "identity" else None))
+    config = v1.ConfigProto()
+    options = config.graph_options.rewrite_options
+    options.auto_mixed_precision = options.ON if reason == "option" else options.OFF
+    creator = v1.train.ChiefSessionCreator(config=config)
+    v1.train.MonitoredSession(creator, hooks=[tfls.v1.LossScaleHook()]).close()
+    warned = [one for one in recwarn if "auto_mixed_precision" in str(one.message)]
+    assert len(warned) == (reason is None)

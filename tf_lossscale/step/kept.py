@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_lossscale._tf.handles import handle_of, stored_dtype
 from tf_lossscale._tf.ops import add_control_inputs
+from tf_lossscale.step.replicas import refuse_unsafe
 
 
 def _read(handle: tf.Tensor, dtype: tf.DType, after: Iterable[tf.Operation]) -> tf.Tensor:
@@ -30,6 +31,7 @@ class Kept(NamedTuple):
     @classmethod
     def of(cls, variable: Any) -> Kept:
         """A plain variable as it is now."""
+        refuse_unsafe(tf.distribute.get_strategy(), variable.device)
         return cls.read(handle_of(variable), stored_dtype(variable))
 
     @classmethod

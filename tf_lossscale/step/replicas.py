@@ -12,8 +12,8 @@ from tf_lossscale.gradients.stats import GradientStats, largest
 
 SumFn = Callable[[tf.Tensor], tf.Tensor]
 
-_UNSAFE_STRATEGIES = ("ParameterServerStrategy", "CentralStorageStrategy", "TPUStrategy")
-_SUPPORTED = "MirroredStrategy, MultiWorkerMirroredStrategy or OneDeviceStrategy"
+# `replica_device_setter` lets the servers' job have any name, so it is known by not being these.
+_WORKING_JOBS = (None, "localhost", "chief", "master", "worker", "evaluator")
 # A sum whose bound is this close to its type's limit may round past it.
 _FULL_LOAD = 1 - 2.0**-6
 # The end of a type's range, and the share of that which one addition can gain by rounding.
@@ -50,17 +50,26 @@ def overloaded(total_load: tf.Tensor) -> tf.Tensor:
     return total_load >= _FULL_LOAD
 
 
+def is_server(device: str | None) -> bool:
+    """Whether a device belongs to a parameter server."""
+    return tf.DeviceSpec.from_string(device or "").job not in _WORKING_JOBS
+
+
 def refuse_unsafe(strategy: tf.distribute.Strategy, *devices: str | None) -> None:
-    """Raises where workers update shared variables on their own, and so share no verdict."""
-    kinds = [kind.__name__ for kind in type(strategy).__mro__]
-    unsafe = next((kind for kind in kinds if kind.startswith(_UNSAFE_STRATEGIES)), None)
-    jobs = {tf.DeviceSpec.from_string(device or "").job for device in set(devices)}
-    if unsafe is None and "ps" in jobs:
-        unsafe = "parameter servers (replica_device_setter)"
-    if unsafe is not None:
+    """Raises on TPUs, and if a skip would restore copies of variables on a parameter server.
+
+    `devices` are those of the variables that a skipped step puts back.
+    """
+    if any(kind.__name__.startswith("TPUStrategy") for kind in type(strategy).__mro__):
         raise NotImplementedError(
-            f"Loss scaling does not support {unsafe}: it cannot make sure that every replica "
-            f"scales, skips and updates in step there. Use {_SUPPORTED}."
+            "Loss scaling does not support TPUStrategy. TPUs compute in bfloat16, which has "
+            "float32's range and needs no loss scale."
+        )
+    if server := next(filter(is_server, devices), None):
+        raise NotImplementedError(
+            f"A skipped step would restore a copy of a variable on a parameter server ({server}), "
+            "and so undo what other workers have written to it since. Leave that variable out of "
+            "`protect`. The graph rewrite keeps model state safe there by passing over its writes."
         )
 
 

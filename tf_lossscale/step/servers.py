@@ -7,15 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale.step.replicas import copies_of
-
-# `replica_device_setter` lets the servers' job have any name, so it is known by not being these.
-_WORKING_JOBS = (None, "localhost", "chief", "master", "worker", "evaluator")
-
-
-def is_server(device: str | None) -> bool:
-    """Whether a device belongs to a parameter server."""
-    return tf.DeviceSpec.from_string(device or "").job not in _WORKING_JOBS
+from tf_lossscale.step.replicas import copies_of, is_server
 
 
 def server_of(variable: Any) -> str | None:
@@ -36,6 +28,18 @@ def refuse_own_scaler(scale: tf.Variable, server: str | None) -> None:
             f"The weights are on a parameter server ({server}), but the scaler is not, so the "
             "workers could not share it. Make it where the weights are made: in the strategy's "
             "scope, or under `replica_device_setter`."
+        )
+
+
+def refuse_wrapper() -> None:
+    """Raises where a wrapper's notes on a step, which it keeps in a variable, would be shared."""
+    kinds = [kind.__name__ for kind in type(tf.distribute.get_strategy()).__mro__]
+    sharing = ("ParameterServerStrategy", "CentralStorageStrategy")
+    if found := next((kind for kind in kinds if kind.startswith(sharing)), None):
+        raise NotImplementedError(
+            f"An optimizer wrapper does not support {found}, where replicas would overwrite each "
+            "other's notes on a step. Use the plain optimizer with `LossScaler.minimize` or with "
+            "the graph rewrite."
         )
 
 

@@ -2,17 +2,40 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import tensorflow as tf
 
+from tf_lossscale._tf.functions import function_definition, function_names
+from tf_lossscale._tf.sessions import rewrites_to_half_precision
 from tf_lossscale.monitoring.summaries import summary_values
 from tf_lossscale.monitoring.watcher import Watcher, Watching
+from tf_lossscale.rules import Identity
 from tf_lossscale.scaler import scalers_in
 from tf_lossscale.v1.saving import allow_fresh_scaler_by_default
 
 _v1 = tf.compat.v1
+_HALF = (tf.float16, tf.bfloat16)
 _WATCHED = ("tf_lossscale", "watched")
+_NOTHING_TO_SCALE = (
+    "The loss is scaled, but this graph has no float16 or bfloat16 op and the session does not "
+    "turn on `auto_mixed_precision`, so all of it runs in full precision. For mixed precision, set "
+    "`graph_options.rewrite_options.auto_mixed_precision` to ON in the session's config, or give "
+    "the model a half type. To skip bad steps without scaling, use the rule tfls.Identity()."
+)
+
+
+def _is_all_wide(graph: tf.Graph) -> bool:
+    """Whether no op computes in a half type, in the graph or in a function that it calls."""
+    if any(t.dtype.base_dtype in _HALF for op in graph.get_operations() for t in op.outputs):
+        return False
+    return not any(
+        attribute.type in [half.as_datatype_enum for half in _HALF]
+        for name in function_names(graph)
+        for node in function_definition(graph, name).node_def
+        for attribute in node.attr.values()
+    )
 
 
 class LossScaleHook(Watching, tf.compat.v1.train.SessionRunHook):
@@ -46,6 +69,9 @@ class LossScaleHook(Watching, tf.compat.v1.train.SessionRunHook):
 
     def after_create_session(self, session: Any, coord: Any) -> None:
         """Notes the state that the run starts from."""
+        scaling = any(not isinstance(one.rule, Identity) for one in self._scalers)
+        if scaling and not rewrites_to_half_precision(session) and _is_all_wide(session.graph):
+            warnings.warn(_NOTHING_TO_SCALE, RuntimeWarning, stacklevel=1)
         self._watchers = [self._watch(one, session) for one in self._scalers]
 
     def after_run(self, run_context: Any, run_values: Any) -> None:

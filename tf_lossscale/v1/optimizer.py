@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import inspect
+import traceback
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -10,14 +12,49 @@ import tensorflow as tf
 from tf_lossscale._tf.checkpoints import AddsToCheckpoint
 from tf_lossscale.adapters.wrapping import Wrapping, refuse_cross_replica
 from tf_lossscale.config import as_rule
-from tf_lossscale.scaler import LossScaler, check_options
-from tf_lossscale.step import optimizers
-from tf_lossscale.step.replicas import own_copy
+from tf_lossscale.scaler import LossScaler, check_options, options_in_repr
+from tf_lossscale.step import optimizers, servers
 from tf_lossscale.step.skipping import in_session
+from tf_lossscale.v1 import accumulators
+from tf_lossscale.v1.global_step import StepCounter
 from tf_lossscale.v1.saving import allow_fresh_scaler_by_default
 from tf_lossscale.v1.session_wrapping import SessionWrapping
 
 _v1 = tf.compat.v1
+_SYNC_REPLICAS_MEMBERS = (
+    "chief_init_op",
+    "get_chief_queue_runner",
+    "get_init_tokens_op",
+    "local_step_init_op",
+    "make_session_run_hook",
+    "ready_for_local_init_op",
+)
+
+
+def _chain(optimizer: Any) -> Iterator[Any]:
+    """An optimizer, and those that it wraps."""
+    waiting, seen = [optimizer], set()
+    while waiting:
+        optimizer = waiting.pop()
+        if id(optimizer) not in seen:
+            seen.add(id(optimizer))
+            yield optimizer
+            waiting += [v for v in vars(optimizer).values() if isinstance(v, _v1.train.Optimizer)]
+
+
+def _refuse_outer_wrapper() -> None:
+    """Raises if TensorFlow's own wrapper is calling, which leaves no other trace."""
+    theirs = _v1.mixed_precision.MixedPrecisionLossScaleOptimizer
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        calling = frame.f_code.co_name.endswith("compute_gradients")
+        if calling and isinstance(frame.f_locals.get("self"), theirs):
+            raise ValueError(
+                "TensorFlow's MixedPrecisionLossScaleOptimizer is wrapped around this "
+                "LossScaleOptimizer, so the loss would be scaled twice, and one scaler must be in "
+                "force. Drop TensorFlow's wrapper. In place of "
+                "`enable_mixed_precision_graph_rewrite`, turn on `auto_mixed_precision` in the "
+                "session's `graph_options.rewrite_options`."
+            )
 
 
 class LossScaleOptimizer(AddsToCheckpoint, tf.compat.v1.train.Optimizer):
@@ -43,12 +80,8 @@ class LossScaleOptimizer(AddsToCheckpoint, tf.compat.v1.train.Optimizer):
                 f"{type(optimizer).__name__}. For a Keras optimizer use tf_lossscale.keras or "
                 "tf_lossscale.tf_keras, or in an Estimator v1.rewrite_model_fn."
             )
-        optimizers.refuse_self_scaling(optimizer)
-        if isinstance(optimizer, _v1.train.SyncReplicasOptimizer):
-            raise NotImplementedError(
-                "Loss scaling does not support SyncReplicasOptimizer, whose parameter servers "
-                "would wait for the gradients of a skipped step. Use MultiWorkerMirroredStrategy."
-            )
+        for wrapped in _chain(optimizer):
+            optimizers.refuse_self_scaling(wrapped)
         check_options(**options)
         _v1.train.Optimizer.__init__(self, use_locking=False, name=optimizer.get_name())
         AddsToCheckpoint.__init__(self, optimizer)
@@ -57,11 +90,27 @@ class LossScaleOptimizer(AddsToCheckpoint, tf.compat.v1.train.Optimizer):
         # Each graph keeps its own state under this key, so that the state ends with the graph.
         self._key = object()
         self._outside_sessions: Wrapping | None = None
+        self._counter = StepCounter(optimizer)
+
+    def __repr__(self) -> str:
+        """The inner optimizer and the settings. A Session's scaler has no values to show."""
+        settings = [repr(self._rule), *options_in_repr(self._options)]
+        if self._outside_sessions is not None:
+            settings = [repr(self._outside_sessions.scaler)]
+        inner = type(self.inner_optimizer).__name__
+        return f"<v1.{type(self).__name__} around {inner}, {', '.join(settings)}>"
+
+    def __getattr__(self, name: str) -> Any:
+        """Hands on what a training loop needs of a `SyncReplicasOptimizer`."""
+        if name not in _SYNC_REPLICAS_MEMBERS:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.inner_optimizer, name)
 
     @property
     def _wrapping(self) -> Any:
         with tf.init_scope():
             if not in_session():
+                servers.refuse_wrapper()
                 if self._outside_sessions is None:
                     scaler, call = LossScaler(self._rule, **self._options), "compute_gradients"
                     self._outside_sessions = Wrapping(scaler, self._protect, call, call)
@@ -82,6 +131,7 @@ class LossScaleOptimizer(AddsToCheckpoint, tf.compat.v1.train.Optimizer):
 
     def compute_gradients(self, loss: Any, *args: Any, **kwargs: Any) -> list[Any]:
         """Pairs of true-size gradients and variables, from a scaled backward pass."""
+        _refuse_outer_wrapper()
         handover = self._wrapping.handover
         scaled = (lambda: handover.scale(loss())) if callable(loss) else handover.scale(loss)
         pairs = self.inner_optimizer.compute_gradients(scaled, *args, **kwargs)
@@ -105,15 +155,29 @@ class LossScaleOptimizer(AddsToCheckpoint, tf.compat.v1.train.Optimizer):
 
         inner, inner_ops = self.inner_optimizer, []
 
-        def apply(checked: list[Any]) -> Any:
+        def update(checked: list[Any]) -> Any:
             checked_pairs = list(zip(checked, variables, strict=True))
-            inner_ops.append(inner.apply_gradients(checked_pairs, global_step, **kwargs))
+            return inner.apply_gradients(checked_pairs, global_step, **kwargs)
+
+        if isinstance(inner, _v1.train.SyncReplicasOptimizer):
+            train_op = update(grads)
+            wrapping.skip_in_accumulators(grads, variables, train_op, global_step)
+            return train_op
+        if in_session() and any(accumulators.pushed(grad) is not None for grad in grads):
+            # A SyncReplicasOptimizer is around us, and this is the chief's update.
+            train_op = tf.group(update(grads), name=name or self.get_name())
+            own = list(map(accumulators.pushed, grads))
+            wrapping.skip_in_accumulators(own, variables, train_op, global_step)
+            return train_op
+
+        def apply(checked: list[Any]) -> Any:
+            inner_ops.append(self._counter.watching(lambda: update(checked), global_step))
             return inner_ops[-1]
 
         def count_step() -> Any:
-            if global_step is None or wrapping.scaler.on_overflow == "zero":
+            if wrapping.scaler.on_overflow == "zero":
                 return None
-            return own_copy(global_step).assign_add(1)
+            return self._counter.after_skip(lambda: update(grads), global_step)
 
         applied = wrapping.apply(
             grads,

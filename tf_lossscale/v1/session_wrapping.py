@@ -12,19 +12,33 @@ from tf_lossscale._tf.ops import add_control_inputs
 from tf_lossscale.adapters.handover import missing_call
 from tf_lossscale.gradients.measure import check_gradients
 from tf_lossscale.gradients.stats import GradientStats
-from tf_lossscale.scaler import LossScaler
+from tf_lossscale.scaler import SCALING_SCOPE, LossScaler
+from tf_lossscale.step import seeds, skipping
 from tf_lossscale.step.kept import Kept
 from tf_lossscale.step.protection import protected_variables
 from tf_lossscale.step.replicas import local_replica, own_copy
-from tf_lossscale.step.skipping import replace_unless, values_of, vouch
+from tf_lossscale.step.skipping import is_unscaled, replace_unless, values_of, vouch
+from tf_lossscale.v1.accumulators import Accumulators
 from tf_lossscale.v1.graphs import ancestors
 
 _INPUTS = ("Placeholder", "IteratorGetNext", "QueueDequeue", "MultiDeviceIteratorGetNext")
+_NO_GRADIENT = ("StopGradient", "Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 _READS = ("ReadVariableOp", "VarIsInitializedOp", "IsVariableInitialized", "Identity", "SaveV2")
 
 
 def _ops_of(grads: Sequence[Any]) -> list[tf.Operation]:
     return [tf.convert_to_tensor(values_of(grad)).op for grad in grads if grad is not None]
+
+
+def _sources_of(loss: tf.Tensor) -> list[tf.Tensor]:
+    """The tensors that a backward pass from `loss` reaches before any unscaled gradient."""
+
+    def ends(op: tf.Operation) -> bool:
+        return (
+            op.type in _NO_GRADIENT or SCALING_SCOPE in op.name or any(map(is_unscaled, op.outputs))
+        )
+
+    return [t for op in ancestors([loss.op], control=False, stop_at=ends) for t in op.outputs]
 
 
 class SessionHandover:
@@ -38,6 +52,7 @@ class SessionHandover:
     def scale(self, loss: Any) -> tf.Tensor:
         """The loss times the scale."""
         loss = tf.convert_to_tensor(loss)
+        seeds.refuse_scaled(_sources_of(loss))
         scale = self._scaler.scale_for([loss.dtype])
         self._scaled[local_replica()] = loss, scale
         return self._scaler.scale(loss, scale=scale)
@@ -67,7 +82,12 @@ class SessionHandover:
         )
         passes = [stats for ops, stats in self._passes if not ops.isdisjoint(sources)]
         # Gradients that were summed in variables or in a loop have only their values to show.
-        return GradientStats.combine(*passes) if passes else check_gradients(grads)
+        if not passes:
+            return check_gradients(grads)
+        stats = GradientStats.combine(*passes)
+        if seeds.was_read(passes[0].scale):
+            seeds.mark_read(stats.scale)
+        return stats
 
 
 class SessionWrapping:
@@ -103,6 +123,25 @@ class SessionWrapping:
         return self.scaler.apply_or_skip(
             grads, variables, stats, apply, on_skip=skip, prepare=prepare
         )
+
+    def skip_in_accumulators(
+        self, grads: list[Any], variables: list[Any], built: Any, global_step: Any
+    ) -> None:
+        """Adds the verdict on a worker's `grads` to what a `SyncReplicasOptimizer` has `built`."""
+        built = getattr(built, "op", built)
+        found = Accumulators([built])
+        grads = skipping.match(grads, variables)
+        # The chief's update is built on a server's device, and the gradients must not go there.
+        with tf.device(None), tf.device(_ops_of(grads)[0].device):
+            stats = found.bounded(skipping.examine(grads, self.handover.finish(grads, variables)))
+            if stats.per_tensor_amax.shape == [len(grads)]:
+                vouch(grads, stats)
+            applied = self.apply(
+                grads, variables, stats, lambda _: None, on_skip=lambda: None, prepare=lambda: None
+            )
+            found.push_zeros_unless(applied)
+            if self.scaler.on_overflow == "skip":
+                found.pass_over_empty_rounds(applied, found.token_enqueue() or built, global_step)
 
 
 def _snapshot_before_writes(

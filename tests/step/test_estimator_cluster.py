@@ -1,0 +1,36 @@
+"""An Estimator on a chief, two workers and a parameter server, each in its own process."""
+
+import pytest
+import tensorflow as tf
+from frameworks import needs_estimator
+from local_cluster import Cluster
+
+
+@needs_estimator
+@pytest.mark.parametrize("entry", ["wrapper"])
+def test_cluster_trains_past_one_workers_bad_batches_and_anothers_death(entry, tmp_path):
+    with Cluster(tmp_path, chief=1, ps=1, worker=2) as cluster:
+
+        def start(name, job, index, *batches):
+            cluster.start(name, "cluster_estimator.py", entry, *batches, job=job, index=index)
+
+        cluster.start("ps", "cluster_member.py", job="ps")
+        start("chief", "chief", 0, *["1"] * 5)
+        # A worker that finds the model not ready sleeps for half a minute.
+        cluster.wait_for("chief", "step 1")
+        start("victim", "worker", 0, "1", "forever")
+        start("unlucky", "worker", 1, *["3e38", "1"] * 10)
+        cluster.wait_for("victim", "step 5")
+        cluster.wait_for("unlucky", "step 5")
+        cluster.kill("victim")
+        start("restarted", "worker", 0, *["1"] * 10)
+        for name in ("unlucky", "restarted"):
+            cluster.wait_for(name, "done")
+        (tmp_path / "finish").touch()
+        cluster.wait_for("chief", "done")
+    saved = tf.train.load_checkpoint(str(tmp_path / "model")).get_tensor
+    assert (saved("loss_scaler/skipped_steps"), saved("loss_scaler/scale")) == (10, 2**5)
+    # The step in which the worker died may have reached the server in whole or in part.
+    known = 5 + 20 + 10 + cluster.told("victim")["steps"]
+    counts = [saved("loss_scaler/steps"), saved("global_step"), *(10 - saved("w"))]
+    assert set(counts) <= {known, known + 1}
