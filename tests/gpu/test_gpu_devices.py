@@ -5,6 +5,7 @@ import pretend_gpu
 import pytest
 import tensorflow as tf
 
+import tf_lossscale as tfls
 from tf_lossscale.gradients.measure import check_gradients, unscale_gradients
 
 v1 = tf.compat.v1
@@ -39,6 +40,10 @@ def plain(optimizer, loss):
     return optimizer.minimize(loss, colocate_gradients_with_ops=True)
 
 
+def rewritten(optimizer, loss):
+    return tfls.v1.rewrite_graph(plain(optimizer, loss), 8.0, loss=loss).train_op
+
+
 def measured(optimizer, loss):
     grads = v1.gradients(loss, v1.trainable_variables(), colocate_gradients_with_ops=True)
     unscaled, stats = unscale_gradients(grads, 8.0)
@@ -51,7 +56,7 @@ def test_the_probe_sees_a_gradient_that_is_computed_elsewhere():
     assert weight_sized_transfers(lambda optimizer, loss: optimizer.minimize(loss))
 
 
-@pytest.mark.parametrize("entry", [measured])
+@pytest.mark.parametrize("entry", [measured, rewritten])
 def test_no_gradient_leaves_its_device(entry):
     assert weight_sized_transfers(entry) == []
     with pretend_gpu.visible("plug_in"):

@@ -72,7 +72,7 @@ def step_graph(model, entry):
         return gpu_steps.keras_step(entry, version, network).get_concrete_function(x).graph
 
 
-@pytest.mark.parametrize("entry", ["wrapper"])
+@pytest.mark.parametrize("entry", ["wrapper", "rewrite"])
 @pytest.mark.parametrize("model", ["lstm", "gru"])
 def test_a_recurrent_layer_may_be_swapped_for_cudnn(model, entry):
     graph = step_graph(model, entry)
