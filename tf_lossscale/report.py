@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_lossscale.state import ScalerState, check_format
@@ -14,6 +16,14 @@ from tf_lossscale.step.skipping import EARLIER_GRADIENT
 _NAMES_SHOWN = 8
 # A skip belongs to start-up while fewer steps than this have been applied.
 _START_UP = 100
+_FLOAT16_LARGEST = 65504.0
+# With this few doublings left, the measured gradients are near enough to overflow to explain one.
+_TIGHT_BITS = 6
+# With this many left, the overflows that lowered the scale were not of gradients like these.
+_SUNK_BITS = 12
+
+_DIAGNOSE = "Call `tfls.diagnose` on a batch that is skipped"
+_SINGULAR = "a gradient may be infinite at any scale, as that of a sqrt, log or norm at zero is"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +33,8 @@ class Skip:
     Attributes:
         step: Its number, counting from 1.
         cause: "overflow" or "non_finite_loss".
-        variables: For each variable with a bad gradient, its name and "inf" or "nan".
+        variables: For each variable with a bad gradient, its name and "inf" or "nan". Those
+            nearest the loss come first, since a bad value spreads from there to the input.
     """
 
     step: int
@@ -102,6 +113,10 @@ def make_report(values: dict[str, Any], bounds: tuple[float, float], patience: i
         }
         if len(variables) > 1:
             variables.pop(EARLIER_GRADIENT, None)
+        # Only a list from the user has that entry. It runs from the input to the loss, whereas
+        # the rewrite's follows the backward pass.
+        if EARLIER_GRADIENT in names:
+            variables = dict(reversed(variables.items()))
         cause = "overflow" if values["last_skip_loss_finite"] else "non_finite_loss"
         skip = Skip(int(values["last_skip_step"]), cause, variables)
     stalled = bool(is_stalled(values, patience))
@@ -111,43 +126,93 @@ def make_report(values: dict[str, Any], bounds: tuple[float, float], patience: i
         skipped_steps=int(values["skipped_steps"]),
         stalled=stalled,
         last_skip=skip,
-        advice="" if skip is None else _advice(skip, values, bounds, stalled),
+        advice=_advice(skip, values, bounds, stalled),
     )
 
 
-def _advice(skip: Skip, values: dict[str, Any], bounds: tuple[float, float], stalled: bool) -> str:
-    latest = skip.step == values["steps"]
+def _advice(
+    skip: Skip | None, values: dict[str, Any], bounds: tuple[float, float], stalled: bool
+) -> str:
+    latest = skip is not None and skip.step == values["steps"]
+    if not latest and values["last_scale"] > 0 and values["last_amax"] == 0:
+        return (
+            "Every gradient of the latest step was zero, so it learned nothing. Call "
+            "`tfls.diagnose` on a batch, to see whether float16 lost them."
+        )
+    if skip is None:
+        return ""
     if skip.cause == "non_finite_loss":
         state = "is broken" if latest else "broke on that step"
         return (
-            f"The forward pass {state}, and no loss scale can mend that. Look for NaN or inf in "
-            "the batch, activations above 65504, a log or a division near zero, or a softmax or "
-            "loss computed in float16."
+            f"The forward pass {state}, and no loss scale can mend that. {_DIAGNOSE}, to find "
+            "the NaN or inf in the batch, or the op that makes one."
         )
-    singular = (
-        "If that does not help, a gradient is infinite at any scale: look for a sqrt, log, norm "
-        "or division at zero behind these variables, or lower the learning rate."
-    )
+    return _overflow_advice(skip, values, bounds, stalled)
+
+
+def _headroom(values: dict[str, Any]) -> float | None:
+    """How often the latest step's largest finite gradient could double at the current scale."""
+    amaxes = np.append(values["last_amaxes"], values["last_amax"])
+    largest = float(amaxes[np.isfinite(amaxes)].max(initial=0))
+    return math.log2(_FLOAT16_LARGEST / (values["scale"] * largest)) if largest else None
+
+
+def _overflow_advice(
+    skip: Skip, values: dict[str, Any], bounds: tuple[float, float], stalled: bool
+) -> str:
+    latest, headroom = skip.step == values["steps"], _headroom(values)
+    otherwise = f"{_DIAGNOSE} if that does not help: {_SINGULAR}."
     floor, ceiling = bounds
-    if values["aborted"] and latest:
-        return f"The rule gave up, as the scale reached `abort_scale`. Lower that. {singular}"
     if floor == ceiling:
         return (
-            f"The gradients overflow at the fixed scale of {floor:g}. Lower it, or use a "
-            f"dynamic rule such as Backoff. {singular}"
+            f"The gradients overflow at the fixed scale of {floor:g}. Use a dynamic rule such as "
+            f"Backoff. {_DIAGNOSE}, to see which scales fit, if any."
         )
-    if values["scale"] <= floor * (1 + 1e-6):
+    at_floor = values["scale"] <= floor * (1 + 1e-6)
+    if not latest and headroom is not None and headroom > _SUNK_BITS:
+        sunk = "The scale has sunk"
+        sunk = f"Overflows have sunk the scale to the floor of {floor:g}," if at_floor else sunk
+        return (
+            f"{sunk} far below what the measured gradients need: they would fit one "
+            f"2^{headroom:.0f} times as large, and small ones may be lost. {_DIAGNOSE}: "
+            f"{_SINGULAR}."
+        )
+    tight = headroom is not None and headroom <= _TIGHT_BITS
+    if values["aborted"] and latest:
+        way_out = f"Lower that. {otherwise}" if tight else f"{_DIAGNOSE}: {_SINGULAR}."
+        return f"The rule gave up, as the scale reached `abort_scale`. {way_out}"
+    if at_floor:
         stuck = latest and values["fruitless_skips"] > 0
         state = "The gradients overflow even at" if stuck else "Overflows have brought the scale to"
-        return (
-            f"{state} the floor of {floor:g}. Lower the floor, for example with "
-            f"min_scale={min(floor, 1) / 1024:g}. {singular}"
-        )
+        way_out = _at_the_floor(skip, floor, headroom)
+        return f"{state} the floor of {floor:g}. {way_out}"
     if stalled:
         return (
             "The rule is not lowering the scale in spite of the overflows. Lower its `hysteresis` "
-            f"or `tolerance`, or raise `patience`. {singular}"
+            f"or `tolerance`, or raise `patience`. {otherwise}"
         )
-    if skip.step - values["skipped_steps"] < _START_UP:
+    if values["scale"] < 1 and not tight:
+        return f"Overflows have brought the scale below 1. {_DIAGNOSE}: {_SINGULAR}."
+    start_up = skip.step - values["skipped_steps"] < _START_UP
+    if latest or headroom is None:
+        # A skipped step measures too little to tell a healthy overflow from a sinking scale.
+        how = "At start-up the scale falls until it fits"
+        how = how if start_up else "An occasional overflow is how the rule finds its limit"
+        return f"{how}. {_DIAGNOSE} if the scale keeps falling."
+    if start_up:
         return "Skips at start-up are normal: the scale starts high and falls until it fits."
     return "An occasional overflow is normal: it is how the rule finds the largest safe scale."
+
+
+def _at_the_floor(skip: Skip, floor: float, headroom: float | None) -> str:
+    example = f"for example with min_scale={min(floor, 1) / 1024:g}"
+    if headroom is not None and headroom <= _TIGHT_BITS:
+        return (
+            f"Those that were measured are near float16's limit. Lower the floor, {example}. "
+            f"{_DIAGNOSE} if that does not help."
+        )
+    unknown = f"The scaler cannot tell why: {_SINGULAR}. {_DIAGNOSE}."
+    # Gradients that are merely too large give inf, and leave none that is finite and small.
+    if headroom is None and floor >= 1 and "nan" not in skip.variables.values():
+        return f"{unknown} Lower the floor only if that names a scale that fits."
+    return unknown
