@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 _LIBRARY = re.compile(
-    r"/(tensorflow(_estimator)?/python|(tf_)?keras/src)/|__autograph_generated|^<frozen "
-    r"|/(contextlib|functools|threading)\.py$"
+    r"/(tensorflow(_estimator)?/(python|core)|(tf_)?keras/src)/|__autograph_generated|^<frozen "
+    r"|/(contextlib|functools|threading)\.py$|-packages/(op)?tree/"
 )
 _OURS = __file__.removesuffix("graph_rewrite/view/origins.py")
 
@@ -24,9 +24,27 @@ class Origin(NamedTuple):
         return f"{self.file}:{self.line}"
 
 
+def stack_of(op: tf.Operation) -> list[Any]:
+    """The frames that made an op, outermost first. An op that was loaded from a file has none."""
+    return list(op.traceback or ())
+
+
+def in_library(frame: Any) -> bool:
+    """Whether a frame is TensorFlow's or Keras's, or a helper's between two of those."""
+    return _LIBRARY.search(frame.filename) is not None
+
+
 def origin_of(op: tf.Operation) -> Origin | None:
     """The innermost frame outside TensorFlow, Keras and this package, if the op has a stack."""
-    for frame in reversed(list(op.traceback or ())):
-        if not (_LIBRARY.search(frame.filename) or frame.filename.startswith(_OURS)):
+    for frame in reversed(stack_of(op)):
+        if not (in_library(frame) or frame.filename.startswith(_OURS)):
             return Origin(frame.filename, frame.lineno)
     return None
+
+
+def is_ours(op: tf.Operation) -> bool:
+    """Whether this package made the op itself, and not by calling Keras or the user's code."""
+    for frame in reversed(stack_of(op)):
+        if "keras/src/" in frame.filename or not in_library(frame):
+            return bool(frame.filename.startswith(_OURS))
+    return False
