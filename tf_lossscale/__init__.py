@@ -7,6 +7,8 @@ from types import ModuleType
 from tf_lossscale._tf import quiet  # noqa: F401 (it has to act before TensorFlow is imported)
 from tf_lossscale.adapters.importing import import_state
 from tf_lossscale.config import load_rule, rule_from_config
+from tf_lossscale.diagnosis.api import diagnose
+from tf_lossscale.diagnosis.result import Diagnosis
 from tf_lossscale.gradients.backend import backend
 from tf_lossscale.gradients.measure import all_finite, check_gradients
 from tf_lossscale.gradients.stats import GradientStats
@@ -38,6 +40,7 @@ sys.modules[f"{__name__}.skipping"] = sys.modules[f"{__name__}.step.skipping"]
 __all__ = [
     "Adaptive",
     "Backoff",
+    "Diagnosis",
     "GradientStats",
     "Identity",
     "LogMax",
@@ -55,6 +58,7 @@ __all__ = [
     "all_finite",
     "backend",
     "check_gradients",
+    "diagnose",
     "disable_graph_rewrite",
     "enable_graph_rewrite",
     "import_state",

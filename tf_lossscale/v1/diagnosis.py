@@ -1,0 +1,107 @@
+"""`diagnose` for an Estimator."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tf_lossscale._tf.eager_ops import eager_mode
+from tf_lossscale._tf.handles import handle_of
+from tf_lossscale.diagnosis.api import diagnose_program
+from tf_lossscale.diagnosis.program import Given, Program, cannot_diagnose, named_leaves
+from tf_lossscale.diagnosis.result import Diagnosis
+from tf_lossscale.graph_rewrite.view.graph import Body, Node
+from tf_lossscale.step.skipping import variable_name
+
+_v1 = tf.compat.v1
+_NO_CHECKPOINT = "The Estimator has no checkpoint, so its variables have their initial values."
+
+
+def diagnose(estimator: Any, input_fn: Callable[..., Any]) -> Diagnosis:
+    """`tfls.diagnose` for an Estimator's latest checkpoint and the first batch of `input_fn`.
+
+    It runs none of the Estimator's hooks, and writes nothing to its directory.
+    """
+    if not hasattr(estimator, "model_fn") or not callable(input_fn):
+        raise TypeError(
+            "diagnose takes an Estimator and the function that makes its input, but got a "
+            f"{type(estimator).__name__} and a {type(input_fn).__name__}."
+        )
+    config, checkpoint = estimator.config, estimator.latest_checkpoint()
+    with tf.Graph().as_default() as graph, tf.variable_creator_scope(_as_resource):
+        _v1.set_random_seed(config.tf_random_seed)
+        _v1.train.create_global_step()
+        features, labels, start = _batch(estimator, input_fn)
+        spec = estimator.model_fn(features, labels, "train", config)
+        train_op = tf.group(spec.train_op, spec.loss)
+        body = Body(graph, [train_op])
+        body.outputs = [body.value_of(spec.loss)]
+        batch = {
+            body.value_of(tensor): name
+            for name, leaf in named_leaves("features", features) + named_leaves("labels", labels)
+            for tensor in tf.nest.flatten(leaf, expand_composites=True)
+            if tf.is_symbolic_tensor(tensor)
+        }
+        variables = {
+            body.value_of(handle_of(variable)): variable
+            for variable in _v1.global_variables() + _v1.local_variables()
+        }
+        reads = {value: _read(value.tensor) for value in variables}
+        creator = _v1.train.ChiefSessionCreator(
+            spec.scaffold, config=config.session_config, checkpoint_filename_with_path=checkpoint
+        )
+        with _v1.train.MonitoredSession(creator, hooks=[_RunsFirst(start)]) as session:
+            values = _first_batch(session, {value: value.tensor for value in batch})
+            values.update(session.run(reads))
+            with eager_mode():
+                given = {v: Given("argument", n, tf.constant(values[v])) for v, n in batch.items()}
+                for value, one in variables.items():
+                    stored = tf.constant(values.pop(value))
+                    given[value] = Given("variable", variable_name(one), stored, one.trainable)
+
+            def run_outside(node: Node, inputs: list[tf.Tensor | None]) -> list[tf.Tensor]:
+                fed = zip(node.op.inputs, inputs, strict=True)
+                feed = {name: tensor.numpy() for name, tensor in fed if tensor is not None}
+                return [tf.constant(array) for array in session.run(node.op.outputs, feed)]
+
+            notes = () if checkpoint else (_NO_CHECKPOINT,)
+            return diagnose_program(Program(body, given, run_outside=run_outside, notes=notes))
+
+
+def _as_resource(create: Callable[..., Any], **options: Any) -> Any:
+    """Reference variables have no eager ops. Both kinds read the same checkpoints."""
+    return create(**{**options, "use_resource": True})
+
+
+def _read(handle: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.ReadVariableOp(resource=handle, dtype=handle.op.get_attr("dtype"))
+
+
+def _batch(estimator: Any, input_fn: Callable[..., Any]) -> tuple[Any, Any, tf.Operation]:
+    """The features, the labels, and the op that starts their dataset."""
+    offered = {"mode": "train", "params": estimator.params, "config": estimator.config}
+    taken = inspect.signature(input_fn).parameters
+    batch, start = input_fn(**{k: v for k, v in offered.items() if k in taken}), tf.no_op()
+    if isinstance(batch, tf.data.Dataset):
+        iterator = _v1.data.make_initializable_iterator(batch)
+        batch, start = iterator.get_next(), iterator.initializer
+    features, labels = batch if isinstance(batch, list | tuple) else (batch, None)
+    return features, labels, start
+
+
+def _first_batch(session: Any, tensors: dict[Any, tf.Tensor]) -> dict[Any, Any]:
+    try:
+        return dict(session.run(tensors))
+    except tf.errors.OutOfRangeError as error:
+        raise cannot_diagnose("`input_fn` gives no batch.") from error
+
+
+class _RunsFirst(tf.compat.v1.train.SessionRunHook):
+    def __init__(self, op: tf.Operation) -> None:
+        self._op = op
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        session.run(self._op)
