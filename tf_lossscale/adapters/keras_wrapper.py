@@ -67,6 +67,20 @@ def _rule_of_v1_config(loss_scale: dict[str, Any]) -> Any:
     )
 
 
+class _Serialized(dict[str, Any]):
+    """A function's config, which leads back to the function for as long as it is in memory.
+
+    Horovod copies an optimizer through its config, and Keras cannot rebuild a lambda from one.
+    """
+
+    def __init__(self, config: dict[str, Any], original: Any) -> None:
+        super().__init__(config)
+        self.original = original
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 class KerasWrapper:
     """Keeps no optimizer state: every other attribute, read or set, is the inner optimizer's.
 
@@ -262,13 +276,13 @@ class KerasWrapper:
         if model is None and self._tfls_model is not None:
             model = self._tfls_model()
         options = {option: getattr(self.scaler, option) for option in _SCALER_OPTIONS}
+        add = options["sum_across_workers"]
         return {
             **options,
             "inner_optimizer": keras.optimizers.serialize(self._tfls_inner),
             "rule": self.scaler.rule.to_config(),
-            "sum_across_workers": keras.saving.serialize_keras_object(
-                options["sum_across_workers"]
-            ),
+            "sum_across_workers": add
+            and _Serialized(keras.saving.serialize_keras_object(add), add),
             "protect": keras_files.positions_of(last_good.protected, model),
             "name": self._tfls_name,
         }
@@ -287,7 +301,9 @@ class KerasWrapper:
                 name: getattr(keras.optimizers, name) for name in ("AdamW", "Adafactor", "Lion")
             }
             inner = keras.optimizers.deserialize(dict(inner), {**newer, **(custom_objects or {})})
-        if add := config.get("sum_across_workers"):
+        if isinstance(add := config.get("sum_across_workers"), _Serialized):
+            config["sum_across_workers"] = add.original
+        elif add:
             config["sum_across_workers"] = keras.saving.deserialize_keras_object(
                 add, custom_objects
             )
@@ -297,7 +313,8 @@ class KerasWrapper:
             config["protect"] = lambda: keras_files.variables_at(
                 positions, model_at_work(keras.Model) if loaded is None else loaded
             )
-        return cls(inner, **config)
+        # Horovod's subclass takes only keywords, and Keras 2's metaclass would not pass one on.
+        return type.__call__(cls, inner_optimizer=inner, **config)
 
 
 def alarm_of(wrapper: KerasWrapper) -> StallAlarm:
