@@ -4,6 +4,7 @@ import math
 
 import tensorflow as tf
 from cluster_member import ARGUMENTS, tell
+from frameworks import keras_of
 
 import tf_lossscale as tfls
 
@@ -14,6 +15,32 @@ strategy = tf.distribute.ParameterServerStrategy(
     tf.distribute.experimental.partitioners.FixedShardsPartitioner(2),
 )
 coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
+
+
+def run(step, steps):
+    for at in range(steps):
+        coordinator.schedule(step, args=(tf.constant(1.0 if at % BAD_EVERY else math.nan),))
+    coordinator.join()
+
+
+def train_keras():
+    keras = keras_of(2)
+    with strategy.scope():
+        weight, optimizer = tf.Variable(0.0), keras.optimizers.SGD(1.0)
+        norm = keras.layers.BatchNormalization(center=False, scale=False)
+        norm.build([None, 1])
+        optimizer.build([weight])
+
+    def replica_step(x):
+        with tf.GradientTape() as tape:
+            loss = weight * (x + tf.reduce_sum(norm(tf.fill([2, 1], x), training=True)))
+        optimizer.apply_gradients([(tape.gradient(loss, weight), weight)])
+
+    step = tfls.rewrite(lambda x: strategy.run(replica_step, args=(x,)))
+    run(tf.function(step), 20)
+    report, mean = step.scaler.report(), tf.reduce_sum(norm.moving_mean)
+    values = (weight, mean, optimizer.iterations, report.steps, report.skipped_steps)
+    return [float(tf.convert_to_tensor(value)) for value in values]
 
 
 def train(entry):
@@ -31,20 +58,17 @@ def train(entry):
             scaler.minimize(optimizer, loss, weights)
             return
         with tf.GradientTape() as tape:
-            value = loss() if entry == "rewrite" else scaler.scale(loss())
+            value = loss() if entry.startswith("rewrite") else scaler.scale(loss())
         grads = tape.gradient(value, weights)
-        if entry == "rewrite":
+        if entry.startswith("rewrite"):
             optimizer.apply_gradients(zip(grads, weights, strict=True))
         else:
             grads, stats = scaler.unscale(grads)
             scaler.apply(optimizer, grads, weights, stats)
 
-    step = tf.function(lambda x: strategy.run(replica_step, args=(x,)), autograph=False)
-    if entry == "rewrite":
-        step = tfls.rewrite(step, scaler)
-    for at in range(STEPS):
-        coordinator.schedule(step, args=(tf.constant(1.0 if at % BAD_EVERY else math.nan),))
-    coordinator.join()
+    inner = tfls.rewrite(replica_step, scaler) if entry.endswith("replica") else replica_step
+    step = tf.function(lambda x: strategy.run(inner, args=(x,)), autograph=False)
+    run(tf.function(tfls.rewrite(step, scaler)) if entry == "rewrite" else step, STEPS)
     report = scaler.report()
     return tf.concat(weights, 0).numpy().tolist(), report.steps, report.skipped_steps
 
@@ -62,7 +86,9 @@ def misuses():
         weight, inside = tf.Variable(1.0), tfls.LossScaler()
         optimizer = tf.compat.v1.train.GradientDescentOptimizer(1.0)
         wrapper = refusal(lambda: tfls.v1.LossScaleOptimizer(optimizer).scaler)
+    step = tfls.rewrite(lambda: optimizer.minimize(lambda: weight * 2, var_list=[weight]), outside)
     return {
+        "rewrite outside": refusal(step),
         "wrapper": wrapper,
         "outside": refusal(lambda: outside.minimize(optimizer, lambda: weight * 2, [weight])),
         "second read": refusal(lambda: inside.unscale([tf.constant(1.0)])),
@@ -71,4 +97,5 @@ def misuses():
 
 for entry in ARGUMENTS:
     tell(entry, train(entry))
+tell("keras", train_keras())
 tell("misuses", misuses())

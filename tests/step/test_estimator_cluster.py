@@ -7,7 +7,7 @@ from local_cluster import Cluster
 
 
 @needs_estimator
-@pytest.mark.parametrize("entry", ["wrapper"])
+@pytest.mark.parametrize("entry", ["wrapper", "rewrite"])
 def test_cluster_trains_past_one_workers_bad_batches_and_anothers_death(entry, tmp_path):
     with Cluster(tmp_path, chief=1, ps=1, worker=2) as cluster:
 

@@ -106,3 +106,75 @@ def test_eager_unscale_does_not_go_by_a_scale_from_before_a_traced_update():
     scaler.scale(tf.constant(1.0))
     tf.function(scaler.update)(stats_of(math.inf, 2.0**15))
     assert scaler.unscale(tf.function(scaler.scale)(tf.constant(3.0)))[0] == 3.0
+
+
+def overtaken_rewrite(write, **options):
+    """What is in a variable after a NaN step, in the middle of which two good steps ran."""
+    weight, seen = tf.Variable(0.0), tf.Variable([0.0, 0.0], trainable=False)
+    arrived, allowed = threading.Event(), threading.Event()
+
+    def wait(x):
+        if math.isnan(x):
+            arrived.set()
+            assert allowed.wait(120)
+        return x
+
+    def step(x):
+        write(seen, tf.stack([x, x]))
+        late = tf.ensure_shape(tf.numpy_function(wait, [x], x.dtype, stateful=False), [])
+        with tf.GradientTape() as tape:
+            loss = weight * late
+        weight.assign_sub(tape.gradient(loss, weight))
+
+    step = tfls.rewrite(step, **{name: [seen] for name in options})
+    step(tf.constant(1.0))
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(step, tf.constant(math.nan))
+        assert arrived.wait(120)
+        for x in (2.0, 4.0):
+            step(tf.constant(x))
+        allowed.set()
+        slow.result()
+    assert (weight.numpy(), step.plan.copied_variables) == (-7, ())
+    return seen.numpy().tolist()
+
+
+@pytest.mark.parametrize("options", [{}, {"protect": True}], ids=["state", "protected"])
+@pytest.mark.parametrize(
+    "write",
+    [lambda seen, x: seen.assign_add(x), lambda seen, x: seen.assign_sub(-x)],
+    ids=["add", "subtract"],
+)
+def test_rewritten_skip_undoes_no_write_of_another_thread(write, options):
+    assert overtaken_rewrite(write, **options) == [7, 7]
+
+
+def test_rewritten_skip_undoes_no_assignment_of_another_thread():
+    assert overtaken_rewrite(lambda seen, x: seen.assign(x)) == [4, 4]
+
+
+@pytest.mark.parametrize("compiled_caller", [False, True])
+def test_threads_lose_no_update_that_a_called_function_makes(compiled_caller):
+    weight, calls = tf.Variable(tf.zeros([1000])), tf.Variable(0)
+
+    @tf.function
+    def apply(grad):
+        weight.assign_sub(grad)
+        return calls.assign_add(1)
+
+    @tfls.rewrite(advance=[calls])
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(weight * x)
+        return apply(tape.gradient(loss, weight))
+
+    step(tf.constant(1.0))
+    if compiled_caller:  # XLA writes all that it has read, so it runs one step at a time here.
+        step = tf.function(step.get_concrete_function(tf.constant(1.0)), jit_compile=True)
+
+    def work(thread):
+        for _ in range(100):
+            step(tf.constant(math.nan if thread % 2 else 1.0))
+
+    list(map(work, range(THREADS))) if compiled_caller else on_threads(work)
+    assert (set(weight.numpy()), calls.numpy()) == ({-201}, 401)

@@ -17,7 +17,7 @@ import tf_lossscale as tfls
 
 v1 = tf.compat.v1
 NAN, OVERFLOW = math.nan, 2.0**120
-ENTRIES = ("wrapper",)
+ENTRIES = ("wrapper", "rewrite")
 SYNC_ENTRIES = ("wrapper inside", *ENTRIES)
 SIZE = 1000
 
@@ -36,7 +36,7 @@ class Worker:
     """A model whose every gradient is `x`: dense or sparse, and split over the two servers."""
 
     def __init__(self, cluster, index, container, entry, *, rule=None, optimizer=None, **options):
-        self.graph = tf.Graph()
+        self.graph, self.options = tf.Graph(), options
         device = f"/job:worker/task:{index}"
         setter = v1.train.replica_device_setter(worker_device=device, cluster=cluster.spec)
         with self.graph.as_default(), self.graph.container(container):
@@ -74,9 +74,16 @@ class Worker:
             return value, lambda up: up * tf.cond(self.held, lambda: wait(up), lambda: 1.0)
 
         total = tf.reduce_sum(dense) + tf.reduce_sum(v1.nn.embedding_lookup(table, [0, 1]))
-        return (pause(total) if self.pausable else total) * self.x
+        return (pause(total) if self.pausable else total) * self._input(resource)
 
     pausable = False
+
+    def _input(self, resource):
+        return self.x
+
+    def _minimize(self, optimizer, loss):
+        beside = self.options.get("colocated", False)
+        return optimizer.minimize(loss, self.step, colocate_gradients_with_ops=beside)
 
     def _train(self, loss, entry, rule, optimizer, sync):
         if entry == "wrapper inside":
@@ -85,9 +92,10 @@ class Worker:
             optimizer = v1.train.SyncReplicasOptimizer(optimizer, *sync)
         if entry == "wrapper":
             optimizer = wrapper = tfls.v1.LossScaleOptimizer(optimizer, rule)
-        self.train_op = optimizer.minimize(loss, self.step)
+        self.train_op = self._minimize(optimizer, loss)
         if entry == "rewrite":
-            wrapper = tfls.v1.rewrite_graph(self.train_op, rule, loss=loss)
+            protect = [self.seen] if self.options.get("protect") else ()
+            wrapper = tfls.v1.rewrite_graph(self.train_op, rule, loss=loss, protect=protect)
             self.train_op = wrapper.train_op
         self.scaler, self.optimizer = None if entry == "bare" else wrapper.scaler, optimizer
 
@@ -146,16 +154,143 @@ def test_racing_workers_lose_no_update_and_no_count(workers, entry, resource, pl
 def test_overtaken_steps_use_the_scale_that_they_read_and_lower_it_once(workers, entry):
     fast, good, bad = workers(3, entry, PausableWorker)
 
-    def overtake():
+    def meanwhile():
         for slow in (good, bad):
             slow.session.run(slow.arrival)
         fast.train(OVERFLOW, 1.0)
         for slow in (good, bad):
             slow.session.run(slow.release)
 
-    together(overtake, lambda: good.train(2.0, held=True), lambda: bad.train(OVERFLOW, held=True))
+    together(meanwhile, lambda: good.train(2.0, held=True), lambda: bad.train(OVERFLOW, held=True))
     assert (fast.weight(), fast.counts()) == (-3, (4, 2, 4))
     assert fast.scaler.report(fast.session).scale == 2.0**14
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_gradients_that_are_computed_on_a_server_need_no_op_of_ours_there(workers, entry):
+    (worker,) = workers(1, entry, colocated=True)
+    worker.train(1.0, OVERFLOW)
+    assert (worker.weight(), worker.counts()) == (-1, (2, 1, 2))
+
+
+def when_true(write):
+    return tf.cond(v1.placeholder_with_default(True, []), lambda: tf.group(write()), tf.no_op)
+
+
+def in_a_function(write):
+    def call():
+        with tf.control_dependencies([write()]):
+            return tf.constant(1.0) + 1
+
+    return tf.function(call, autograph=False)()
+
+
+def in_a_loop(write):
+    def body(count):
+        with tf.control_dependencies([write()]):
+            return [count + 1]
+
+    return tf.while_loop(lambda count: count < 1, body, [0])[0]
+
+
+def in_an_old_branch(write):
+    v1.disable_control_flow_v2()
+    try:
+        return when_true(write)
+    finally:
+        v1.enable_control_flow_v2()
+
+
+PLACES = {
+    "plain": lambda write: write(),
+    "branch": when_true,
+    "function": in_a_function,
+    "loop": in_a_loop,
+    "function in a branch": lambda write: when_true(lambda: in_a_function(write)),
+    "old branch": in_an_old_branch,
+}
+WRITES = {
+    "add": lambda seen, x: v1.assign_add(seen, [x, 1.0]),
+    "assign": lambda seen, x: v1.assign(seen, tf.add(seen, [x, 1.0])),
+    "scatter": lambda seen, x: v1.scatter_add(seen, [0, 1], [x, 1.0]),
+}
+
+
+class WorkerWithState(PausableWorker):
+    """It sums and counts its batches on a server, before the backward pass or beside it."""
+
+    def _input(self, resource):
+        self.seen = v1.Variable([0.0, 0.0], trainable=False, use_resource=resource, name="seen")
+        place, write = PLACES[self.options["place"]], WRITES[self.options["write"]]
+        self.noted = place(lambda: write(self.seen, self.x))
+        with tf.control_dependencies([] if self.options.get("beside") else [self.noted]):
+            return tf.identity(self.x)
+
+    def _minimize(self, optimizer, loss):
+        return tf.group(super()._minimize(optimizer, loss), self.noted)
+
+
+def overtake(slow, fast, *values):
+    """`fast` trains on `values` in the middle of a bad step of `slow`'s."""
+
+    def meanwhile():
+        slow.session.run(slow.arrival)
+        try:
+            fast.train(*values)
+        finally:
+            slow.session.run(slow.release)
+
+    together(meanwhile, lambda: slow.train(NAN, held=True))
+
+
+@pytest.mark.parametrize(
+    ("place", "write", "resource"),
+    [
+        *((place, "add", True) for place in PLACES),
+        *(
+            ("plain", write, resource)
+            for write in ("assign", "scatter")
+            for resource in (True, False)
+        ),
+        ("old branch", "add", False),
+    ],
+)
+def test_bad_batch_neither_spoils_model_state_nor_undoes_anothers_write(
+    workers, place, write, resource
+):
+    slow, fast = workers(2, "rewrite", WorkerWithState, place=place, write=write, resource=resource)
+    overtake(slow, fast, 2.0, 3.0)
+    assert fast.session.run(fast.seen).tolist() == [5, 2]
+    assert (fast.weight(), fast.counts()) == (-5, (3, 1, 3))
+
+
+@pytest.mark.parametrize("resource", [True, False], ids=["resource", "ref"])
+def test_protected_write_waits_for_the_verdict(workers, resource):
+    options = {"place": "plain", "write": "add", "beside": True, "protect": True}
+    slow, fast = workers(2, "rewrite", WorkerWithState, resource=resource, **options)
+    overtake(slow, fast, 2.0, OVERFLOW, 3.0)
+    assert fast.session.run(fast.seen).tolist() == [5, 2]
+
+
+def test_protected_write_that_the_gradients_wait_for_is_refused(workers):
+    with pytest.raises(tfls.RewriteError, match=r"copy of seen .* leave it out of `protect`"):
+        workers(1, "rewrite", WorkerWithState, place="plain", write="add", protect=True)
+
+
+class WorkerThatUpdatesInACall(Worker):
+    def _minimize(self, optimizer, loss):
+        pairs = optimizer.compute_gradients(loss)
+        return PLACES[self.options["place"]](lambda: optimizer.apply_gradients(pairs, self.step))
+
+
+@pytest.mark.parametrize("place", ["branch", "function", "loop", "function in a branch"])
+def test_skip_passes_over_the_update_inside_a_call_that_also_counts_the_step(workers, place):
+    good, bad = workers(2, "rewrite", WorkerThatUpdatesInACall, place=place)
+    together(lambda: good.train(*[1.0] * 30), lambda: bad.train(*[NAN] * 30))
+    assert (good.weight(), good.counts()) == (-30, (60, 30, 60))
+    # The update only subtracts, so an assignment to a weight could only be that of a copy.
+    assigns = [op for op in good.graph.get_operations() if op.type == "AssignVariableOp"]
+    assert len([op for op in assigns if op.inputs[0].name.startswith("dense")]) == 4  # Start, load.
 
 
 def large_transfers(worker):
@@ -167,9 +302,11 @@ def large_transfers(worker):
     return sum(node.timeline_label.startswith(f"[{4 * SIZE}B]") for node in nodes)
 
 
-@pytest.mark.parametrize("entry", ["bare", *SYNC_ENTRIES])
-def test_each_dense_gradient_goes_to_its_server_once(workers, entry):
-    sync = (1, 1) if entry == "wrapper inside" else None
+@pytest.mark.parametrize(
+    ("entry", "sync"),
+    [*((one, None) for one in ("bare", *ENTRIES)), *((one, (1, 1)) for one in SYNC_ENTRIES)],
+)
+def test_each_dense_gradient_goes_to_its_server_once(workers, entry, sync):
     (worker,) = workers(1, entry, sync=sync)
     with synchronized([worker], tokens=1) if sync else contextlib.nullcontext():
         assert large_transfers(worker) == 4  # Two shards come, and their gradients go back.
@@ -280,7 +417,7 @@ def test_restoring_a_copy_of_a_shared_variable_is_refused(entry):
                 tfls.v1.LossScaleOptimizer(optimizer, protect=[seen]).minimize(loss())
 
 
-COORDINATED = ("minimize", "scale and unscale")
+COORDINATED = ("minimize", "scale and unscale", "rewrite", "rewrite in the replica")
 
 
 @pytest.fixture(scope="module")
@@ -296,11 +433,19 @@ def test_coordinated_workers_apply_each_good_step_at_its_true_size(coordinated, 
     assert coordinated[entry] == [[-45] * 4, 60, 15]
 
 
+def test_coordinated_keras_layers_skip_with_their_statistics_finite(coordinated):
+    weight, mean, iterations, steps, skipped = coordinated["keras"]
+    assert (iterations, steps, skipped) == (15, 20, 5)
+    assert -15 <= weight <= -5  # Keras's update reads no lock, and may race.
+    assert 0 < mean < 1
+
+
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
         ("wrapper", "does not support ParameterServerStrategy"),
         ("outside", "Make it where the weights are made"),
+        ("rewrite outside", "Make it where the weights are made"),
         ("second read", "pass `scale=scale` to both"),
     ],
 )

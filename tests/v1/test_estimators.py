@@ -140,11 +140,32 @@ def test_scaler_in_a_model_fn_advances_a_global_step_that_is_the_counter(tmp_pat
     assert (values(model)["w"], values(model)["global_step"]) == (0.5, 4)
 
 
+@needs_estimator
+@pytest.mark.parametrize(
+    ("advance", "expected"), [((), 2), (lambda: v1.global_variables("seen"), 4)]
+)
+def test_advance_has_a_skipped_step_write_a_counter_that_the_rate_reads(
+    tmp_path, advance, expected
+):
+    def model_fn(features, mode):
+        seen = v1.get_variable("seen", initializer=0.0, trainable=False)
+        spec = product_model(lambda: v1.train.GradientDescentOptimizer(1 / (1 + seen)))(
+            features, mode
+        )
+        with tf.control_dependencies([spec.train_op]):
+            return spec._replace(train_op=seen.assign_add(1.0, read_value=False))
+
+    model = estimator(tfls.v1.rewrite_model_fn(model_fn, advance=advance), tmp_path)
+    model.train(cycle(OVERFLOW, 0.25), steps=4)
+    assert values(model)["seen"] == expected
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ({"model_fn": object()}, "pass its `model_fn`"),
         ({"protect": [1]}, "protect must be a function"),
+        ({"advance": [1]}, "advance must be a function"),
         ({"patience": 0}, "patience"),
     ],
 )

@@ -7,7 +7,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.distribute import distribute_lib, ps_values
+from tensorflow.python.distribute import distribute_lib, ps_values, sharded_variable
+from tensorflow.python.ops import variables
+
+# `replica_device_setter` lets the servers' job have any name, so it is known by not being these.
+_WORKING_JOBS = (None, "localhost", "chief", "master", "worker", "evaluator")
+
+
+def is_server(device: str | None) -> bool:
+    """Whether a device belongs to a parameter server."""
+    return tf.DeviceSpec.from_string(device or "").job not in _WORKING_JOBS
 
 
 @contextlib.contextmanager
@@ -42,3 +51,8 @@ def distributed_container(variable: tf.Variable) -> Any:
 def centrally_stored(variable: Any) -> Any:
     """The one plain variable behind a variable that replicas share, else `variable`."""
     return variable.get() if isinstance(variable, ps_values.AggregatingVariable) else variable
+
+
+def is_partitioned(variable: Any) -> bool:
+    """Whether a variable is split into shards, which iterating over it gives."""
+    return isinstance(variable, variables.PartitionedVariable | sharded_variable.ShardedVariable)

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_lossscale._tf.contexts import in_xla_context
+from tf_lossscale._tf.strategies import is_server
 from tf_lossscale.gradients import backend, cast_folding, compiled, stock
 from tf_lossscale.gradients.grouping import Results, by_key
 from tf_lossscale.gradients.stats import GradientStats
@@ -57,7 +58,8 @@ def _checked_scale(scale: Any) -> tf.Tensor:
 
 
 def _on_one_device(tensors: list[tf.Tensor], sparse: set[int], scale: tf.Tensor | None) -> Results:
-    ops = backend.implementation()
+    # A parameter server may be a plain TensorFlow process, which has no op of ours.
+    ops = stock if is_server(tensors[0].device) else backend.implementation()
     if ops is stock:  # Given a cast's source, it would only cast again.
         return ([], stock.measure(tensors)) if scale is None else stock.unscale(tensors, scale)
     hints = {"sparse": sparse} if ops is compiled else {}

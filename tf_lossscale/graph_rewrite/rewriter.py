@@ -11,13 +11,13 @@ import tensorflow as tf
 
 from tf_lossscale.graph_rewrite import describing
 from tf_lossscale.graph_rewrite.decide.analysis import Analysis, Options
-from tf_lossscale.graph_rewrite.edit.editor import edit
+from tf_lossscale.graph_rewrite.edit.editor import Edited, edit
 from tf_lossscale.graph_rewrite.errors import refusal
 from tf_lossscale.graph_rewrite.plan import Plan
 from tf_lossscale.graph_rewrite.view.variables import keys_of
 from tf_lossscale.scaler import LossScaler
-from tf_lossscale.step import replicas
-from tf_lossscale.step.protection import protected_variables
+from tf_lossscale.step import replicas, servers
+from tf_lossscale.step.protection import protected_variables, shards_of
 
 IN_ONE_REPLICA = (
     "the step is traced inside one replica of a tf.distribute strategy, where it cannot agree "
@@ -70,6 +70,7 @@ def analyse(
     sum_across_workers: Any,
     step_ops: Sequence[tf.Operation] = (),
     may_be_empty: bool = False,
+    accumulated: int = 0,
 ) -> Analysis:
     """Plans a graph's edit. An explicit request gets something to edit, or a `RewriteError`."""
     options = Options(
@@ -77,7 +78,8 @@ def analyse(
         zero=on_overflow == "zero",
         across_workers=sum_across_workers is not None,
         protected=keys_of(protected_variables(listed.protect)),
-        advanced=keys_of(_advanced_variables(listed.advance)),
+        advanced=keys_of(advanced_variables(listed.advance)),
+        accumulated=accumulated,
     )
     analysis = Analysis(graph, options, step_ops)
     if analysis.scaled:
@@ -87,8 +89,10 @@ def analyse(
     return analysis
 
 
-def _advanced_variables(advance: Any) -> list[Any]:
-    variables = tf.nest.flatten(advance() if callable(advance) else advance)
+def advanced_variables(advance: Any) -> list[Any]:
+    """The flat list that an `advance` argument names."""
+    listed = tf.nest.flatten(advance() if callable(advance) else advance)
+    variables = [shard for variable in listed for shard in shards_of(variable)]
     for variable in variables:
         if not hasattr(variable, "assign"):
             raise TypeError(f"advance must list variables, but holds {variable!r}.")
@@ -101,8 +105,12 @@ def apply(
     warn: Callable[[str], None],
     loss: Any = None,
     step_ops: Sequence[tf.Operation] = (),
-) -> tuple[Plan, list[tf.Operation]]:
-    """Edits the graph. Returns the plan and, for a Session, the ops that replace `step_ops`."""
+) -> tuple[Plan, Edited]:
+    """Edits the graph. Returns the plan, and what a Session needs."""
+    weights = (v for v in analysis.root.variables.values() if analysis.reason(v) or v.trainable)
+    servers.refuse_own_scaler(
+        scaler.state.scale, next(filter(None, (v.server for v in weights)), None)
+    )
     names = describing.gradient_names(analysis)
     plan = describing.summarize(analysis, names)
     for concern in describing.concerns(analysis, names):

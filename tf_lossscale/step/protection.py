@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_lossscale._tf.strategies import is_partitioned
 from tf_lossscale.step.kept import Kept
 from tf_lossscale.step.replicas import own_copy
 from tf_lossscale.step.skipping import in_session
@@ -32,6 +33,11 @@ def _variables_of(value: Any) -> list[Any]:
     return list(value.non_trainable_variables) if isinstance(value, tf.Module) else [value]
 
 
+def shards_of(variable: Any) -> list[Any]:
+    """The parts of a variable that is split over servers; of any other, itself."""
+    return list(variable) if is_partitioned(variable) else [variable]
+
+
 def protected_variables(protect: Any) -> list[Any]:
     """The flat list that a `protect` argument names.
 
@@ -40,7 +46,8 @@ def protected_variables(protect: Any) -> list[Any]:
     """
     if callable(protect) and not (is_layer(protect) or isinstance(protect, tf.Module)):
         protect = protect()
-    variables = [variable for one in tf.nest.flatten(protect) for variable in _variables_of(one)]
+    listed = [variable for one in tf.nest.flatten(protect) for variable in _variables_of(one)]
+    variables = [shard for variable in listed for shard in shards_of(variable)]
     for variable in variables:
         if not (hasattr(variable, "assign") and hasattr(variable, "dtype")):
             raise TypeError(

@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_lossscale._tf.strategies import centrally_stored
+from tf_lossscale._tf.strategies import centrally_stored, is_server
 from tf_lossscale.gradients.stats import GradientStats, largest
 
 SumFn = Callable[[tf.Tensor], tf.Tensor]
 
-# `replica_device_setter` lets the servers' job have any name, so it is known by not being these.
-_WORKING_JOBS = (None, "localhost", "chief", "master", "worker", "evaluator")
 # A sum whose bound is this close to its type's limit may round past it.
 _FULL_LOAD = 1 - 2.0**-6
 # The end of a type's range, and the share of that which one addition can gain by rounding.
@@ -50,9 +48,14 @@ def overloaded(total_load: tf.Tensor) -> tf.Tensor:
     return total_load >= _FULL_LOAD
 
 
-def is_server(device: str | None) -> bool:
-    """Whether a device belongs to a parameter server."""
-    return tf.DeviceSpec.from_string(device or "").job not in _WORKING_JOBS
+def as_one_of(terms: int, findings: Findings) -> Findings:
+    """The findings, in which a gradient is infinite if so many of its size may overflow a sum."""
+    stats, load = findings
+    too_large = overloaded(load * terms) & tf.math.is_finite(stats.per_tensor_amax)
+    amaxes = tf.where(too_large, float("inf"), stats.per_tensor_amax)
+    return Findings(
+        GradientStats.from_per_tensor_amax(amaxes, stats.loss_finite, stats.scale), load
+    )
 
 
 def refuse_unsafe(strategy: tf.distribute.Strategy, *devices: str | None) -> None:

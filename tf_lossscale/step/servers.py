@@ -7,7 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale.step.replicas import copies_of, is_server
+from tf_lossscale._tf.strategies import is_server
+from tf_lossscale.step.replicas import copies_of
 
 
 def server_of(variable: Any) -> str | None:

@@ -9,7 +9,6 @@ whether any gradient was real, and without one it passes over the update.
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,8 +18,6 @@ from tf_lossscale._tf.control_flow import in_v1_loop
 from tf_lossscale._tf.handles import handle_of
 from tf_lossscale._tf.ops import add_control_inputs, set_control_inputs, set_input
 from tf_lossscale._tf.writes import written_by
-from tf_lossscale.gradients.stats import GradientStats
-from tf_lossscale.step import replicas
 from tf_lossscale.step.skipping import values_of, zero_unless
 from tf_lossscale.v1.graphs import ancestors
 
@@ -54,22 +51,26 @@ class Accumulators:
             for kind in (_PUSH, _TAKE)
         )
 
-    def bounded(self, findings: replicas.Findings) -> GradientStats:
-        """The stats, in which a gradient whose sum over the workers may overflow is infinite."""
-        stats, load = findings
+    @property
+    def terms(self) -> int:
+        """How many gradients an accumulator may add up."""
         # Workers that run ahead of the chief can add as many gradients again as it asks for.
-        terms = 2 * int(tf.get_static_value(self._takes[0].inputs[1]))
-        too_large = replicas.overloaded(load * terms) & tf.math.is_finite(stats.per_tensor_amax)
-        amaxes = tf.where(too_large, math.inf, stats.per_tensor_amax)
-        return GradientStats.from_per_tensor_amax(amaxes, stats.loss_finite, stats.scale)
+        return 2 * int(tf.get_static_value(self._takes[0].inputs[1]))
 
-    def push_zeros_unless(self, applied: tf.Tensor) -> None:
-        """Keeps the gradients of a skipped step out."""
+    def skip_unless(
+        self, applied: tf.Tensor, update: tf.Operation, global_step: Any, on_overflow: str
+    ) -> None:
+        """Keeps a skipped step out. `update` is the chief's, and advances `global_step`."""
+        self._push_zeros_unless(applied)
+        if on_overflow == "skip":
+            self._pass_over_empty_rounds(applied, update, global_step)
+
+    def _push_zeros_unless(self, applied: tf.Tensor) -> None:
         grads = [push.inputs[_slot(push)] for push in self.pushes]
         for push, grad in zip(self.pushes, zero_unless(applied, grads), strict=True):
             set_input(push, _slot(push), grad)
 
-    def pass_over_empty_rounds(
+    def _pass_over_empty_rounds(
         self, applied: tf.Tensor, update: tf.Operation, global_step: Any
     ) -> None:
         """Has the chief's `update` write nothing but `global_step` when all its workers skipped."""
@@ -87,9 +88,16 @@ class Accumulators:
 
     def token_enqueue(self) -> tf.Operation | None:
         """The chief's op that ends a round, which no worker's train op waits for."""
-        ops = self.pushes[0].graph.get_operations()
+        ops = self.pushes[0].graph.get_operations() if self.pushes else ()
         enqueues = (op for op in ops if op.type.startswith("QueueEnqueueMany"))
         return next((op for op in enqueues if not ancestors([op]).isdisjoint(self._takes)), None)
+
+
+def step_in_tokens(enqueue: tf.Operation) -> Any:
+    """The variable that the optimizer was given as `global_step`, which its tokens carry."""
+    read = ancestors([enqueue.inputs[1].op], control=False)
+    counts = (v for v in enqueue.graph.get_collection("variables") if v.dtype.is_integer)
+    return next((v for v in counts if v.op in read), tf.compat.v1.train.get_global_step())
 
 
 def _write_only_if(condition: tf.Tensor, last: tf.Operation, global_step: tf.Tensor) -> None:

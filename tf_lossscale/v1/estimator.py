@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_lossscale.config import as_rule
+from tf_lossscale.graph_rewrite.rewriter import advanced_variables
 from tf_lossscale.scaler import LossScaler, check_options
 from tf_lossscale.step import replicas
 from tf_lossscale.step.protection import protected_variables
@@ -27,10 +29,16 @@ class _Built:
 
     spec: Any
     protected: list[Any]
+    advanced: list[Any]
 
 
 def rewrite_model_fn(
-    model_fn: Callable[..., Any], rule: Any = None, *, protect: Any = (), **options: Any
+    model_fn: Callable[..., Any],
+    rule: Any = None,
+    *,
+    protect: Any = (),
+    advance: Any = (),
+    **options: Any,
 ) -> Callable[..., Any]:
     """Returns a `model_fn` whose training graph has loss scaling. Other modes are left alone.
 
@@ -42,6 +50,7 @@ def rewrite_model_fn(
         rule: A `Rule`, a preset's name or a number (a static scale). Default: `Backoff()`.
         protect: A function that returns the variables which a skipped step restores. It is called
             after `model_fn`, in its graph.
+        advance: Likewise, for the variables that a skipped step still writes.
         **options: `LossScaler`'s keywords.
     """
     if not callable(model_fn):
@@ -49,11 +58,12 @@ def rewrite_model_fn(
             f"model_fn must be a function, but is a {type(model_fn).__name__}. For a canned "
             "Estimator, pass its `model_fn` attribute."
         )
-    if protect and not callable(protect):
-        raise TypeError(
-            "An Estimator makes its variables anew for each graph, so protect must be a function "
-            "that returns them."
-        )
+    for name, listed in (("protect", protect), ("advance", advance)):
+        if listed and not callable(listed):
+            raise TypeError(
+                f"An Estimator makes its variables anew for each graph, so {name} must be a "
+                "function that returns them."
+            )
     rule = as_rule(rule)
     check_options(**options)
     takes = [name for name in inspect.signature(model_fn).parameters if name in _ARGUMENTS]
@@ -78,7 +88,7 @@ def rewrite_model_fn(
         # The scaler comes first, so that a Saver which `model_fn` makes includes it.
         scaler = replicas.across_replicas(lambda _: LossScaler(rule, **options), None)
         spec = build()
-        built = _Built(spec, protected_variables(protect))
+        built = _Built(spec, protected_variables(protect), advanced_variables(advance))
         train_op = replicas.across_replicas(lambda all_: _rewrite(all_, scaler), built)
         if isinstance(spec.scaffold.saver, _v1.train.Saver):
             allow_fresh_scaler(spec.scaffold.saver)
@@ -108,20 +118,23 @@ def _rewrite(all_: replicas.Replicas, scaler: LossScaler) -> Any:
         scaler,
         loss=[spec.loss for spec in specs],
         protect=list(protected.values()),
+        advance=[built.advanced for built in all_.local],
     ).train_op
 
 
 def _last_finite(loss: tf.Tensor) -> tf.Tensor:
     """The loss, or else this replica's last finite one, or 0 before there was any."""
-    last = _v1.Variable(
-        lambda: tf.zeros([], loss.dtype),
-        name="last_finite_loss",
-        trainable=False,
-        collections=[_v1.GraphKeys.LOCAL_VARIABLES],
-        use_resource=True,
-        synchronization=tf.VariableSynchronization.ON_READ,
-        aggregation=tf.VariableAggregation.SUM,
-    )
+    # `replica_device_setter` would put it on a server, where all workers would share it.
+    with tf.device(loss.device) if not tf.distribute.has_strategy() else contextlib.nullcontext():
+        last = _v1.Variable(
+            lambda: tf.zeros([], loss.dtype),
+            name="last_finite_loss",
+            trainable=False,
+            collections=[_v1.GraphKeys.LOCAL_VARIABLES],
+            use_resource=True,
+            synchronization=tf.VariableSynchronization.ON_READ,
+            aggregation=tf.VariableAggregation.SUM,
+        )
     shown = tf.where(tf.math.is_finite(loss), loss, last.read_value())
     with tf.control_dependencies([last.assign(tf.reshape(shown, []), read_value=False)]):
         return tf.identity(shown)

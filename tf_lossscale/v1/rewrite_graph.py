@@ -11,11 +11,18 @@ from tf_lossscale._tf.contexts import adding_ops
 from tf_lossscale._tf.handles import is_ref
 from tf_lossscale._tf.ops import add_control_inputs
 from tf_lossscale.graph_rewrite import rewriter
+from tf_lossscale.graph_rewrite.decide.frames import REWRITE_SCOPE
 from tf_lossscale.graph_rewrite.edit.editor import current
 from tf_lossscale.graph_rewrite.errors import refusal
 from tf_lossscale.graph_rewrite.plan import Plan
 from tf_lossscale.scaler import LossScaler
+from tf_lossscale.v1.accumulators import Accumulators, step_in_tokens
 from tf_lossscale.v1.graphs import ancestors
+
+_NO_VERDICT_TO_PUSH = (
+    "the gradients for SyncReplicasOptimizer come from steps that are complete in themselves, so "
+    "no one verdict is about them. Compute them outside any loop that also trains."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +78,8 @@ def rewrite_graph(
             )
         options = {"on_overflow": rule.on_overflow, "sum_across_workers": rule.sum_across_workers}
     losses = None if loss is None else rewriter.loss_tensors(loss, graph)
+    accumulators = Accumulators([op])
+    end_of_round = accumulators.token_enqueue()
     with graph.as_default():
         analysis = rewriter.analyse(
             graph,
@@ -79,10 +88,17 @@ def rewrite_graph(
             on_overflow=options.get("on_overflow", "skip"),
             sum_across_workers=options.get("sum_across_workers"),
             step_ops=[op],
+            accumulated=accumulators.terms if end_of_round else 0,
         )
+        if end_of_round and not analysis.root.owned:
+            raise refusal(op, _NO_VERDICT_TO_PUSH)
         scaler = rule if isinstance(rule, LossScaler) else LossScaler(rule, **options)
-    calls_before = {node.op: node for node in analysis.root.children}
-    plan, finals = rewriter.apply(analysis, scaler, rewriter.Warner(), losses, [op])
+    calls_before = {node.op: node for node in analysis.root.body.calls}
+    plan, (finals, applied) = rewriter.apply(analysis, scaler, rewriter.Warner(), losses, [op])
+    if end_of_round:
+        with adding_ops(graph, xla=False), tf.name_scope(REWRITE_SCOPE):
+            step = step_in_tokens(end_of_round)
+            accumulators.skip_unless(applied, end_of_round, step, scaler.on_overflow)
     # The old op, run by mistake, has to be a whole step too, or else an error.
     others = [final for final in finals if final is not op]
     if op in ancestors(others):

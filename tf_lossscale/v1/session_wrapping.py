@@ -16,7 +16,7 @@ from tf_lossscale.scaler import SCALING_SCOPE, LossScaler
 from tf_lossscale.step import seeds, skipping
 from tf_lossscale.step.kept import Kept
 from tf_lossscale.step.protection import protected_variables
-from tf_lossscale.step.replicas import local_replica, own_copy
+from tf_lossscale.step.replicas import as_one_of, local_replica, own_copy
 from tf_lossscale.step.skipping import is_unscaled, replace_unless, values_of, vouch
 from tf_lossscale.v1.accumulators import Accumulators
 from tf_lossscale.v1.graphs import ancestors
@@ -133,15 +133,15 @@ class SessionWrapping:
         grads = skipping.match(grads, variables)
         # The chief's update is built on a server's device, and the gradients must not go there.
         with tf.device(None), tf.device(_ops_of(grads)[0].device):
-            stats = found.bounded(skipping.examine(grads, self.handover.finish(grads, variables)))
+            findings = skipping.examine(grads, self.handover.finish(grads, variables))
+            stats = as_one_of(found.terms, findings).stats
             if stats.per_tensor_amax.shape == [len(grads)]:
                 vouch(grads, stats)
             applied = self.apply(
                 grads, variables, stats, lambda _: None, on_skip=lambda: None, prepare=lambda: None
             )
-            found.push_zeros_unless(applied)
-            if self.scaler.on_overflow == "skip":
-                found.pass_over_empty_rounds(applied, found.token_enqueue() or built, global_step)
+            update = found.token_enqueue() or built
+            found.skip_unless(applied, update, global_step, self.scaler.on_overflow)
 
 
 def _snapshot_before_writes(

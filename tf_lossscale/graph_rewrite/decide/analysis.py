@@ -35,6 +35,7 @@ class Options:
         across_workers: The scaler can agree with workers outside `tf.distribute`.
         protected: The keys of variables to restore on a skipped step.
         advanced: The keys of variables that a skipped step still writes.
+        accumulated: How many workers' gradients a `SyncReplicasOptimizer` may add up; else 0.
     """
 
     explicit: bool = True
@@ -42,6 +43,7 @@ class Options:
     across_workers: bool = False
     protected: Collection[int] = ()
     advanced: Collection[int] = ()
+    accumulated: int = 0
 
 
 class Analysis:
@@ -111,6 +113,7 @@ class Analysis:
         Guarding(flow, self.decisions, zero=options.zero, distributed=distributed).place(self.root)
         for frame in self.root.walk():
             refusals.check_reachable(frame)
+            refusals.check_servers(frame, self.library)
 
     def check(self) -> None:
         """Has the checker read the plan as it stands."""
@@ -148,6 +151,8 @@ class Analysis:
 
     def leaves_gradients_unapplied(self) -> bool:
         """Whether a scaled gradient is returned or stored, for something else to apply."""
+        if self.options.accumulated:
+            return False
         flow, lineage = self.flow, self.lineage
         applied = merged(*(lineage.reached[bit] for bit in bits_of(lineage.weights)))
         leaving = merged(*flow.effects.outputs, *lineage.reached.values())

@@ -27,7 +27,7 @@ class Guard:
         passes: With none, a guard that `mends` does so on every step.
         writes: The ops that write the variable.
         early: Whether the variable is copied, since some write comes before the verdict.
-        mends: Whether only elements that are not finite are put back.
+        mends: Whether it only keeps the variable finite: from the copy, or else at each write.
     """
 
     handle: Value

@@ -7,9 +7,12 @@ from collections.abc import Collection, Mapping
 from tf_lossscale.graph_rewrite.decide.flow import Flow
 from tf_lossscale.graph_rewrite.decide.frames import Frame, Guard, Passes
 from tf_lossscale.graph_rewrite.decide.holding import Decision, Reason
+from tf_lossscale.graph_rewrite.decide.passing import Passing
 from tf_lossscale.graph_rewrite.view.graph import Node, reach
 from tf_lossscale.graph_rewrite.view.masks import disjoint, union
 from tf_lossscale.graph_rewrite.view.variables import Variable
+
+_WHOLE_WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
 
 
 class Guarding:
@@ -56,6 +59,7 @@ class Guarding:
                 passes = self._in_order(frame, mask)
                 early = mends or _is_early(frame, bare[0], passes)
                 frame.guards[variable] = Guard(handles[variable], passes, bare, early, mends)
+        _avoid_copies(frame, Passing(frame, self._flow.library))
 
     def _decision(self, variable: Variable) -> Decision:
         return self._decisions[self._flow.bit(variable)]
@@ -143,6 +147,26 @@ class Guarding:
             elif self._distributed:
                 unsafe |= group
         return {v: mask for v, mask in masks.items() if v in always or mask & unsafe}
+
+
+def _avoid_copies(frame: Frame, passing: Passing) -> None:
+    """Has early writes wait for the verdict, or check themselves, where they can."""
+    state = [node for guard in frame.guards.values() if guard.mends for node in guard.writes]
+    # One branch filters the writes of all state, so none of those may lead to another.
+    before_state = reach((n for node in state for n in node.predecessors()), Node.predecessors)
+    for variable, guard in frame.guards.items():
+        if not (guard.early and all(passing.is_possible(n, guard.handle) for n in guard.writes)):
+            continue
+        if guard.mends and variable.server:
+            guard.early, guard.passes = False, ()
+        # A Session may fetch a write by itself, which should not start a backward pass.
+        elif guard.passes and (variable.server or frame.body.graph.building_function):
+            early = [node for node in guard.writes if _is_early(frame, node, guard.passes)]
+            filterable = variable.spec.shape.is_fully_defined() and all(
+                node.type in _WHOLE_WRITES and node not in before_state for node in guard.writes
+            )
+            waiting = guard.writes if guard.mends else early
+            guard.early = not (passing.can_wait(waiting) and (filterable or not guard.mends))
 
 
 def _is_early(frame: Frame, write: Node, passes: Passes) -> bool:

@@ -6,17 +6,16 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-import tensorflow as tf
-
 from tf_lossscale._tf.control_flow import in_v1_loop
 from tf_lossscale.graph_rewrite.decide.flow import Flow
 from tf_lossscale.graph_rewrite.decide.frames import REWRITE_SCOPE, Frame
 from tf_lossscale.graph_rewrite.decide.lineage import Lineage
-from tf_lossscale.graph_rewrite.errors import refusal
+from tf_lossscale.graph_rewrite.decide.passing import Passing
+from tf_lossscale.graph_rewrite.errors import RewriteError, refusal
 from tf_lossscale.graph_rewrite.view import op_kinds
 from tf_lossscale.graph_rewrite.view.graph import Library, Node
+from tf_lossscale.graph_rewrite.view.variables import Variable
 from tf_lossscale.scaler import SCALING_SCOPE
-from tf_lossscale.step import replicas
 
 _OTHER_SCALES = re.compile(r"(.*/)?(dynamic_scale|current_loss_scale)(_\d+)?")
 _USE_V2 = "Build the graph with `tf.compat.v1.enable_control_flow_v2()`."
@@ -107,7 +106,35 @@ def check_reachable(frame: Frame) -> None:
             value.node.traced, f"a skip cannot check this gradient, as it leaves its pass {place}"
         )
     for guard in frame.guards.values():
-        replicas.refuse_unsafe(tf.distribute.get_strategy(), guard.handle.node.op.device)
         for node in guard.writes:
             if in_v1_loop(node.op) and not guard.mends:
                 raise refusal(node.traced, f"the update is inside a TensorFlow 1 loop. {_USE_V2}")
+
+
+def check_servers(frame: Frame, library: Library) -> None:
+    """Refuses a skip that would have to put back a copy of a variable that workers share."""
+    passing, in_session = Passing(frame, library), not frame.body.graph.building_function
+    for variable, guard in frame.guards.items():
+        for node in guard.writes if variable.server else ():
+            if not passing.is_possible(node, guard.handle):
+                # The edit may yet pass over a call as a whole. If not, only a trace is lost.
+                if in_session or guard.early or not node.call:
+                    raise would_undo_others(node, variable)
+            elif guard.early or (node in frame.children and guard.passes):
+                raise would_undo_others(node, variable, early=True)
+
+
+def would_undo_others(write: Node, variable: Variable, *, early: bool = False) -> RewriteError:
+    """The error for a write to a parameter server that a skip cannot pass over."""
+    why = (
+        "a backward pass waits for this write. Write the variable after the gradients, or leave "
+        "it out of `protect` (model state stays finite without), or list it in `advance`."
+        if early
+        else "this write is compiled, in a TensorFlow 1 loop, or of a kind that cannot be passed "
+        "over. Turn `jit_compile` off for it, or list the variable in `advance`."
+    )
+    return refusal(
+        write.traced,
+        f"a skipped step would restore a copy of {variable.name} on a parameter server, and so "
+        f"undo what other workers have written to it since: {why}",
+    )

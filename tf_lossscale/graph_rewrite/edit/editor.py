@@ -6,7 +6,7 @@ import collections
 import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -29,17 +29,29 @@ from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step import replicas, seeds
 
 
+class Edited(NamedTuple):
+    """What a Session needs of an edit.
+
+    Attributes:
+        finals: The ops that replace `step_ops`.
+        applied: The verdict, if a step ends in the outermost graph.
+    """
+
+    finals: list[tf.Operation]
+    applied: tf.Tensor | None
+
+
 def edit(
     analysis: Analysis,
     names: Mapping[Value, str],
     scaler: LossScaler,
     loss: Any = None,
     step_ops: Sequence[tf.Operation] = (),
-) -> list[tf.Operation]:
-    """Changes the graph. For a Session, returns the ops that replace `step_ops`."""
+) -> Edited:
+    """Changes the graph."""
     editor = _Editor(analysis, names, scaler, analysis.root)
     editor.run(None, loss, step_ops)
-    return editor.finals
+    return Edited(editor.finals, editor.applied)
 
 
 def current(tensor: tf.Tensor, calls_before: Mapping[tf.Operation, Node]) -> tf.Tensor:
@@ -65,6 +77,7 @@ class _Editor:
             strategy.extended.worker_devices
         )
         self.finals: list[tf.Operation] = []
+        self.applied: tf.Tensor | None = None
 
     def run(
         self, scale: tf.Tensor | None, loss: Any = None, step_ops: Sequence[tf.Operation] = ()
@@ -79,28 +92,26 @@ class _Editor:
             users = self._scaler_users()
             if frame.owned:
                 scale = self._read_scale(users)
-            calls_before = {node.op: node for node in frame.children}
+            calls_before = {node.op: node for node in frame.body.calls}
             self._edit_calls(scale)
             step_ops = [calls_before[op].op if op in calls_before else op for op in step_ops]
-            if loss is not None:
-                loss = [current(tensor, calls_before) for tensor in loss]
             self._scale_passes(scale)
             for passes in sorted({g.passes for g in frame.guards.values()} - {()}, key=self._end):
                 self._agree(passes)
             library = self._analysis.library
             guards = Guards(frame, library, lambda passes: self._agree(passes).finite, step_ops)
             guards.apply()
+            if loss is not None:
+                loss = [current(tensor, calls_before) for tensor in loss]
             # A Session would prune all but what a call's outputs need.
             self.finals += [*guards.finals, *(node.op for node in frame.children)]
             if frame.owned:
                 with tf.control_dependencies(guards.waitable(node.op for node in users)):
                     self._update(loss)
             if self._graph.building_function:
-                # Automatic control dependencies have run already: what is not listed is pruned.
-                needed = guards.waitable(self._graph.control_outputs) + self.finals
-                self._graph.control_outputs = [tf.group(needed)]
+                guards.finish_function(self.finals)
             else:
-                self.finals += guards.waitable(step_ops)
+                self.finals += guards.waitable(guards.step_ops)
         private = frame.owned if frame.private else ()
         return {region: one for region, one in self._measured.items() if region not in private}
 
@@ -173,8 +184,29 @@ class _Editor:
 
     def _findings(self, passes: Passes) -> replicas.Findings:
         if passes not in self._local:
-            self._local[passes] = verdicts.findings(passes, [self._measured[p] for p in passes])
+            found = verdicts.findings(passes, [self._measured[p] for p in passes])
+            terms, compressed = self._analysis.options.accumulated, self._compressed()
+            if not compressed.isdisjoint(exits := [v for one in passes for v in one.exits]):
+                dtypes = [tf.float16 if value in compressed else value.dtype for value in exits]
+                runs = sum(self._measured[one].runs for one in passes)
+                load = replicas.load_of(found.stats.per_tensor_amax, dtypes) * runs
+                found, terms = found._replace(load=load), max(terms, 1)
+            self._local[passes] = replicas.as_one_of(terms, found) if terms else found
         return self._local[passes]
+
+    def _compressed(self) -> set[Value]:
+        """The gradients that are narrowed to float16, after they are measured, to be exchanged."""
+        flow = self._analysis.flow
+        found: set[Value] = set()
+        for node, sources in flow.uncontrolled.items():
+            if any(value.dtype == tf.float16 for value in node.inputs):
+                passes = flow.passes.members(self._analysis.lineage.passes_behind(sources))
+                # A gradient that came by way of a variable is known only by its pass.
+                found.update(
+                    flow.gradients.members(sources.gradients)
+                    or (value for region in passes for value in region.results)
+                )
+        return found
 
     def _agree(self, passes: Passes) -> GradientStats:
         if passes not in self._agreed:
@@ -209,5 +241,6 @@ class _Editor:
             )
         if not isinstance(self._scaler.rule, Identity):
             seeds.mark_read(stats.scale)
+        self.applied = stats.finite
         names = [self._names[value] for region in passes for value in region.exits]
         self.finals.append(self._scaler.record(stats, names).op)

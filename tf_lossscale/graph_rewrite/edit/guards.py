@@ -10,8 +10,13 @@ import tensorflow as tf
 from tf_lossscale._tf.control_flow import in_v1_loop
 from tf_lossscale._tf.handles import is_ref
 from tf_lossscale._tf.ops import add_control_inputs, is_stateful, set_control_inputs, set_input
+from tf_lossscale._tf.strategies import is_server
 from tf_lossscale.graph_rewrite.decide.frames import Frame, Guard, Passes
+from tf_lossscale.graph_rewrite.decide.passing import Passing
+from tf_lossscale.graph_rewrite.decide.refusals import would_undo_others
+from tf_lossscale.graph_rewrite.edit import finite
 from tf_lossscale.graph_rewrite.edit.gates import Gate, note_writes
+from tf_lossscale.graph_rewrite.edit.inside import guard_inside
 from tf_lossscale.graph_rewrite.view import op_kinds
 from tf_lossscale.graph_rewrite.view.graph import Library, Node, reach
 from tf_lossscale.graph_rewrite.view.variables import Variable
@@ -29,6 +34,7 @@ class Guards:
     Attributes:
         finals: New ops that the step must run.
         held_back: The ops that a skipped step passes over, which nothing may wait for directly.
+        step_ops: A Session's ops for the step, or those that have taken their place.
     """
 
     def __init__(
@@ -36,7 +42,8 @@ class Guards:
     ) -> None:
         self._frame, self._library = frame, library
         self._verdict = verdict
-        self._step_ops = step_ops
+        self.step_ops = list(step_ops)
+        self._passing = Passing(frame, library)
         self._gates: dict[Passes, Gate] = {}
         self._latest_restore: dict[Variable, tf.Operation] = {}
         self._passed_over: list[Node] = []
@@ -47,14 +54,23 @@ class Guards:
     def apply(self) -> None:
         """Edits the graph."""
         by_node: dict[Node, list[tuple[Variable, Guard]]] = collections.defaultdict(list)
+        filtered: dict[tuple[Passes, str], list[Node]] = collections.defaultdict(list)
         for variable, guard in self._frame.guards.items():
             for node in () if guard.early else guard.writes:
-                by_node[node].append((variable, guard))
+                if guard.mends and guard.passes:
+                    filtered[guard.passes, node.op.device].append(node)
+                else:
+                    by_node[node].append((variable, guard))
         for node in sorted(by_node, key=lambda node: node.position):
-            with tf.device(node.op.device):
-                if not self._hold_back(node, by_node[node]):
-                    self._undo(node, by_node[node])
+            # A verdict goes from the worker to each server, as servers may not reach each other.
+            with tf.device("" if is_server(node.op.device) else node.op.device):
+                guards = by_node[node]
+                if not (self._hold_back(node, guards) or self._hold_back_inside(node, guards)):
+                    self._undo(node, guards)
         self._reconnect()
+        for (passes, device), nodes in filtered.items():
+            with tf.device(device):
+                finite.filter_unless(self._verdict(passes), [node.op for node in nodes])
         for variable, guard in self._frame.guards.items():
             if guard.early:
                 with tf.device(guard.writes[0].op.device):
@@ -76,7 +92,7 @@ class Guards:
     def _hold_back(self, node: Node, guards: list[tuple[Variable, Guard]]) -> bool:
         """Keeps a write from happening at all, where its kind allows."""
         passes = guards[0][1].passes
-        if any(guard.passes != passes for _, guard in guards):
+        if any(guard.passes != passes or (guard.mends and node.call) for _, guard in guards):
             return False
         if self._frame.xla:
             # XLA fuses an undo into a dense write, but would copy a whole table for a sparse one.
@@ -89,16 +105,53 @@ class Guards:
         nodes = self._idle_on_a_skip(node, guards) if node.call else [node]
         if not nodes or not (node.call or all(value.handle for value in node.outputs)):
             return False
-        gate = self._gate(passes)
+        gate = self._gate(passes) if passes else self._finite_gate(node, guards[0][0])
         add_control_inputs(node.op, [gate.on_apply])
         self.held_back.update((one.op, gate) for one in nodes)
         self._passed_over += nodes
         return True
 
+    def _finite_gate(self, write: Node, variable: Variable) -> Gate:
+        """Workers read shared state at any time, so a write has to be checked on every step."""
+        with tf.device(variable.server):
+            ready = tf.group(self.waitable(write.op.control_inputs))
+            with tf.control_dependencies([ready]):
+                return Gate(finite.spoils_nothing(write.op, variable.spec.shape))
+
+    def _hold_back_inside(self, node: Node, guards: list[tuple[Variable, Guard]]) -> bool:
+        """Lets a call run, and keeps only these variables' writes in it from happening."""
+        frame, replaced = self._frame, any(guard.passes for _, guard in guards)
+        if node.call is None or (replaced and node in frame.children):
+            return False
+        if not all(self._passing.is_possible(node, guard.handle) for _, guard in guards):
+            return False
+        # A Session could no longer fetch the outputs of the op that is replaced.
+        fetchable = self.step_ops and any(value.dtype != tf.bool for value in node.outputs)
+        if fetchable and not any(variable.server for variable, _ in guards):
+            return False
+
+        def apply(callee: Frame) -> None:
+            inner = Guards(callee, self._library, self._verdict, ())
+            inner.apply()
+            inner.finish_function()
+
+        old = node.op
+        guard_inside(frame.body, node, guards, self._library, apply)
+        self.step_ops = [node.op if op is old else op for op in self.step_ops]
+        return True
+
+    def finish_function(self, more: Iterable[tf.Operation] = ()) -> None:
+        """Automatic control dependencies have run already: what is not listed is pruned."""
+        graph = self._frame.body.graph
+        needed = [*self.waitable(graph.control_outputs), *self.finals, *more]
+        graph.control_outputs = [tf.group(list(dict.fromkeys(needed)))]
+
     def _idle_on_a_skip(self, call: Node, guards: list[tuple[Variable, Guard]]) -> list[Node]:
         """A call and all that reads its outputs, if a skipped step can do without them."""
         frame, roots = self._frame, self._library.resources(self._frame.body)
-        if call in frame.children or frame.written[call] != {variable for variable, _ in guards}:
+        if call in frame.children or frame.written.get(call) != {
+            variable for variable, _ in guards
+        }:
             return []
         inside = (n for n in self._library.nodes_within([call]) if is_stateful(n.op) and not n.call)
         if not all(_only_uses_variables(node) for node in inside):
@@ -108,8 +161,8 @@ class Guards:
         if any(is_stateful(node.op) or node.op in self.held_back for node in nodes - {call}):
             return []
         # A Session may fetch any tensor. The flag that stands for a branch's ops is of no use.
-        fetchable = self._step_ops and any(value.dtype != tf.bool for value in values)
-        needed = any(node.op in self._step_ops for node in nodes)
+        fetchable = self.step_ops and any(value.dtype != tf.bool for value in values)
+        needed = any(node.op in self.step_ops for node in nodes)
         if fetchable or needed or not set(values).isdisjoint(frame.body.outputs):
             return []
         written = {guard.handle: variable.spec.dtype for variable, guard in guards}
@@ -146,6 +199,8 @@ class Guards:
         """Lets an op run, and on a skipped step puts back what it wrote, right after it."""
         ended = self._end_of(node)
         for variable, guard in guards:
+            if variable.server:
+                raise would_undo_others(node, variable)
             before = [control.op for control in node.controls]
             before += [self._latest_restore[variable]] if variable in self._latest_restore else []
             gate = None if self._frame.xla else self._gate(guard.passes)
@@ -158,7 +213,7 @@ class Guards:
             self._latest_restore[variable] = done
             self.finals.append(done)
             # In a Session, what has to follow a call does so by way of its outputs.
-            for waiter in node.successors() if self._step_ops else node.waiters:
+            for waiter in node.successors() if self.step_ops else node.waiters:
                 add_control_inputs(waiter.op, [done])
 
     def _end_of(self, node: Node) -> list[tf.Operation]:
@@ -179,9 +234,9 @@ class Guards:
         for node in [*writes, *(node for node in live if node.type.endswith("Enter"))]:
             add_control_inputs(node.op, [kept.value.op])
         users = [node.op for node in live]
-        if self._step_ops:
+        if self.step_ops:
             # A Session's graph has other users, which waiting for them would run.
-            users = [other for op in self._step_ops for other in _needed_by(op)]
+            users = [other for op in self.step_ops for other in _needed_by(op)]
         ends = [op for node in writes for op in self._end_of(node)]
         return self._restore(guard, kept, self.waitable(dict.fromkeys([*ends, *users])))
 

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_lossscale._tf.handles import handle_contents, handle_of, stored_dtype
-from tf_lossscale._tf.strategies import distributed_container, strategy_of
+from tf_lossscale._tf.strategies import distributed_container, is_server, strategy_of
 from tf_lossscale.graph_rewrite.view import op_kinds
 from tf_lossscale.graph_rewrite.view.graph import Body, Library, Value
 from tf_lossscale.step.skipping import variable_name
@@ -27,6 +27,7 @@ class Variable:
         trainable: Whether it is known to be marked so.
         strategy: The strategy that distributes it, if any.
         is_global_step: Whether it is listed or named as the count of all steps.
+        server: Its device, if that is a parameter server's.
     """
 
     name: str
@@ -36,6 +37,7 @@ class Variable:
     trainable: bool = False
     strategy: Any = None
     is_global_step: bool = False
+    server: str | None = None
 
 
 def _parts(variable: Any) -> list[Any]:
@@ -82,4 +84,7 @@ def describe(body: Body, library: Library) -> dict[Value, Variable]:
             spec = handle_contents(value.tensor)
             if spec is not None and spec.dtype != tf.variant:
                 found[value] = Variable(value.node.name, spec, key, key)
+    for value, variable in found.items():
+        if is_server(device := outer.get(id(value.tensor), value.tensor).device):
+            found[value] = dataclasses.replace(variable, server=device)
     return found

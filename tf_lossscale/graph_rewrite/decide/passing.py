@@ -1,0 +1,76 @@
+"""Which writes a skipped step can pass over, so that it need not put a copy back.
+
+A copy that is put back also undoes what other workers or threads have written since it was made.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from tf_lossscale._tf.control_flow import in_v1_loop
+from tf_lossscale._tf.functions import function_definition
+from tf_lossscale._tf.handles import is_ref
+from tf_lossscale.graph_rewrite.decide.frames import Frame
+from tf_lossscale.graph_rewrite.view import facts, op_kinds
+from tf_lossscale.graph_rewrite.view.graph import Body, Library, Node, Value, reach
+
+
+class Leaf(NamedTuple):
+    """An op that writes a variable, however deep in calls, and that variable at the top."""
+
+    handle: Value
+    op: Node
+    compiled: bool = False
+
+
+def leaves(library: Library, body: Body, node: Node) -> Iterator[Leaf]:
+    """The writes that one op of a graph makes, by itself or in the functions that it calls."""
+    roots = library.resources(body)
+    if node.call is None:
+        for slot, value in enumerate(node.inputs):
+            if value in roots and facts.writes(node, slot):
+                yield Leaf(roots[value], node)
+        return
+    for name in node.call.functions:
+        callee, attributes = library.body(node, name), function_definition(body.graph, name).attr
+        compiled = "_XlaMustCompile" in attributes and attributes["_XlaMustCompile"].b
+        arguments = dict(zip(callee.inputs, node.arguments, strict=True))
+        for inner in (one for one in callee.nodes if one in callee.live):
+            for leaf in leaves(library, callee, inner):
+                if (argument := arguments.get(leaf.handle)) in roots:
+                    yield Leaf(roots[argument], leaf.op, leaf.compiled or compiled)
+
+
+class Passing:
+    """Answers for the writes of one frame."""
+
+    def __init__(self, frame: Frame, library: Library) -> None:
+        self._frame, self._library = frame, library
+        self._stubborn: dict[Node, set[Value]] = {}
+        self._before_verdicts: set[Node] | None = None
+
+    def is_possible(self, node: Node, handle: Value) -> bool:
+        """Whether an op can do all else that it does, and leave this variable unwritten."""
+        if node not in self._stubborn:
+            found = leaves(self._library, self._frame.body, node)
+            self._stubborn[node] = {leaf.handle for leaf in found if not _is_plain(leaf)}
+        return not (self._frame.xla or in_v1_loop(node.op) or handle in self._stubborn[node])
+
+    def can_wait(self, writes: Iterable[Node]) -> bool:
+        """Whether these ops can be put off until every verdict is known."""
+        if self._before_verdicts is None:
+            frame = self._frame
+            last = max((end for _, end in frame.spans.values()), default=-1)
+            needed = [node for node in frame.body.calls if node.position <= last]
+            for region in frame.regions:
+                needed += [*region.nodes, *(v.node for v in (*region.exits, *region.probes))]
+            self._before_verdicts = reach(needed, Node.predecessors)
+        return self._before_verdicts.isdisjoint(writes)
+
+
+def _is_plain(leaf: Leaf) -> bool:
+    known = is_ref(leaf.op.inputs[0].dtype) or bool(
+        op_kinds.VARIABLE_WRITES.fullmatch(leaf.op.type)
+    )
+    return known and not leaf.compiled and all(value.handle for value in leaf.op.outputs)
