@@ -1,0 +1,141 @@
+"""Why each variable is held back or written, and where steps end."""
+
+import pytest
+import tensorflow as tf
+from hand_made import analysis_of, gradient
+
+from tf_lossscale.graph_rewrite.decide.holding import Reason
+from tf_lossscale.graph_rewrite.view.variables import keys_of
+
+
+def reasons(step, variables, **options):
+    analysis = analysis_of(step, **options)
+    by_key = {variable.key: variable for variable in analysis.root.variables.values()}
+    return [analysis.reason(by_key[keys_of([variable]).pop()]) for variable in variables]
+
+
+def state(value, name=None):
+    return tf.Variable(value, trainable=False, name=name)
+
+
+@pytest.mark.parametrize("name", [None, "iteration", "dynamic_scale"])
+def test_every_row_of_the_table(name):
+    weight, idle = tf.Variable(tf.ones([3]), name=name), tf.Variable(tf.ones([3]), name=name)
+    slot, average, mean = (state(tf.zeros([3]), name) for _ in range(3))
+    cursor, count, seen, listed, kept = (state(0, name) for _ in range(5))
+    global_step, norm, losses = state(0, "global_step"), *(tf.keras.metrics.Mean() for _ in "ab")
+
+    def step(x):
+        x = tf.stack([x, -x])[cursor % 2]
+        mean.assign(0.9 * mean + 0.1 * x)
+        grad = gradient(lambda weight: tf.sin(weight * x), weight)
+        slot.assign(0.5 * slot + grad)
+        weight.assign_sub(slot / tf.cast(count + cursor + listed + global_step + 1, tf.float32))
+        idle.assign(idle * 0.99)
+        average.assign(0.9 * average + 0.1 * weight)
+        for counter in (cursor, count, seen, listed, kept, global_step):
+            counter.assign_add(1)
+        for metric, value in [(norm, tf.norm(grad)), (losses, x)]:
+            metric.update_state(value)
+
+    expected = [
+        (listed, Reason.ADVANCED),
+        (global_step, Reason.GLOBAL_STEP),
+        (kept, Reason.PROTECTED),
+        (weight, Reason.WEIGHT),
+        (idle, Reason.WEIGHT),
+        (slot, Reason.FROM_GRADIENT),
+        (average, Reason.FROM_WEIGHT),
+        (cursor, Reason.CURSOR),
+        (count, Reason.COUNTER),
+        (mean, Reason.STATE),
+        (norm.total, Reason.FROM_GRADIENT),
+        (norm.count, Reason.GRADIENTS_METRIC),
+        (losses.total, Reason.METRIC),
+        (losses.count, Reason.METRIC),
+        (seen, Reason.UNRELATED),
+    ]
+    variables, wanted = zip(*expected, strict=True)
+    options = {"advanced": keys_of([listed]), "protected": keys_of([kept, listed])}
+    assert reasons(step, variables, **options) == list(wanted)
+
+
+@pytest.mark.parametrize(
+    ("use", "reason"),
+    [
+        (lambda n, x: (tf.stack([x, -x])[n], 1.0), Reason.CURSOR),
+        (lambda n, x: (tf.where(n > 0, x, -x), 1.0), Reason.CURSOR),
+        (lambda n, x: (tf.cond(n > 0, lambda: x, lambda: -x), 1.0), Reason.CURSOR),
+        (lambda n, x: (tf.function(lambda: tf.roll(x, n, 0))(), 1.0), Reason.CURSOR),
+        (lambda n, x: (tf.numpy_function(abs, [n], tf.float32), 1.0), Reason.CURSOR),
+        (lambda n, x: (x, tf.random.stateless_uniform([], tf.stack([n, 0]))), Reason.CURSOR),
+        (lambda n, x: (x, tf.gather([1.0, 0.5], n)), Reason.COUNTER),
+        (lambda n, x: (x * tf.cast(n, tf.float32), 1.0), Reason.COUNTER),
+        (lambda n, x: (x * tf.where(n > 0, 1.0, 0.5), 1.0), Reason.COUNTER),
+    ],
+)
+def test_a_counter_that_sets_the_rate_advances_only_if_it_picks_or_draws(use, reason):
+    weight, n = tf.Variable(tf.ones([3])), state(0)
+
+    def step(x):
+        x, rate = use(n, x)
+        grad = gradient(lambda weight: tf.sin(weight * x), weight)
+        weight.assign_sub(grad * rate / tf.cast(n + 1, tf.float32))
+        n.assign_add(1)
+
+    assert reasons(step, [n]) == [reason]
+
+
+def test_a_count_that_nothing_reads_is_held_only_if_an_optimizer_writes_it():
+    weight, optimizer = tf.Variable(tf.ones([3])), tf.keras.optimizers.SGD()
+    mine = state(0, "iteration")
+
+    def step(x):
+        optimizer.apply_gradients([(gradient(lambda weight: weight * x, weight), weight)])
+        mine.assign_add(1)
+
+    assert reasons(step, [optimizer.iterations, mine]) == [Reason.OPTIMIZER, Reason.UNRELATED]
+
+
+def test_a_running_mean_of_a_penalty_is_state_and_no_weight():
+    weight, mean = tf.Variable(tf.ones([3])), state(0.0)
+
+    def penalty(weight, x):
+        length = tf.norm(gradient(lambda x: tf.sin(weight * x), x))
+        return tf.square(length - mean.assign(0.9 * mean + 0.1 * length))
+
+    def step(x):
+        weight.assign_sub(gradient(lambda weight: penalty(weight, x), weight))
+
+    assert reasons(step, [weight, mean]) == [Reason.WEIGHT, Reason.STATE]
+
+
+def updates(step):
+    return sum(bool(frame.owned) for frame in analysis_of(step).root.walk())
+
+
+@pytest.mark.parametrize("names", [("first", "second"), ("step", "step"), ("step1", "step2")])
+def test_different_functions_share_one_step_whatever_they_are_called(names):
+    weight = tf.Variable(tf.ones([3]))
+
+    def first(x):
+        weight.assign_sub(gradient(lambda weight: weight * x, weight))
+
+    def second(x):
+        weight.assign_sub(gradient(lambda weight: weight / x, weight))
+
+    first.__name__, second.__name__ = names
+    a, b = tf.function(first), tf.function(second)
+    assert updates(lambda x: (a(x), b(x))) == 1
+
+
+def test_each_trace_of_one_function_is_a_step_and_is_edited_once():
+    weight = tf.Variable(tf.ones([3]))
+
+    @tf.function
+    def one(x, rate):
+        weight.assign_sub(rate * gradient(lambda weight: weight * x, weight))
+
+    root = analysis_of(lambda x: [one(x, rate) for rate in [1.0, 2.0] * 20]).root
+    assert [(len(child.owned), len(sites)) for child, sites in root.call_sites.items()] == [(1, 20)] * 2
+    assert not root.owned
