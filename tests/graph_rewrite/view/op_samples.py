@@ -63,6 +63,14 @@ def block_lstm(op):
     return run
 
 
+def block_lstm_gradient(a):
+    outputs = block_lstm(raw.BlockLSTMV2)(a).op
+    names = [one.name for one in (*outputs.op_def.input_arg, *outputs.op_def.output_arg)]
+    forward = dict(zip(names, [*outputs.inputs, *outputs.outputs], strict=True))
+    grad = tf.reshape(a[1, :2], [2, 1, 1])
+    return raw.BlockLSTMGradV2(**forward, cs_grad=grad, h_grad=grad, use_peephole=False)
+
+
 def segment_gradient(op, size):
     return lambda a: op(grad=a[:2], indices=ROWS, segment_ids=SEGMENTS, **{size: 4})
 
@@ -262,6 +270,13 @@ SAMPLES = {
 #: These have no gradient of their own that would serve here.
 FORWARD_ONLY = {
     "barriers": lambda a: [raw.PreventGradient(input=a), raw.Snapshot(input=a), raw.DeepCopy(x=a)],
+    "older_gradients": lambda a: [
+        raw.EluGrad(gradients=a, outputs=a[::-1]),
+        raw.SeluGrad(gradients=a, outputs=a[::-1]),
+        raw.DynamicStitch(indices=[[1], [0]], data=[a[:1], a[2:3]]),
+        raw.BatchToSpace(input=tf.reshape(a, [4, 2, 2, 1]), crops=[[0, 0]] * 2, block_size=2),
+        block_lstm_gradient(a),
+    ],
     "optionals": lambda a: raw.OptionalGetValue(
         optional=raw.OptionalFromValue(components=[a]),
         output_types=[tf.float32],

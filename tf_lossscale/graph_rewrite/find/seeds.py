@@ -109,6 +109,10 @@ class _Search:
     def _odds_of_outputs(self, node: Node) -> float:
         if node.is_seed:
             return _FROM_A_SEED
+        if not (node.named or self.choices(node) or ignores_scale(node)):
+            # A custom gradient that quantises hands its gradient on through integers.
+            before = (self._odds.get(value.node, _CONSTANT) for value in node.inputs)
+            return max(max(before, default=_CONSTANT) - _NOT_LINEAR, _CONSTANT)
         odds = max((self._odds_of_group(node, g) for g in self.choices(node)), default=_CONSTANT)
         keeps = odds == _FROM_A_SEED or node.call is not None or groups_of(node) or widens(node)
         return odds if keeps else max(odds - _NOT_LINEAR, _CONSTANT)
