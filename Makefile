@@ -40,8 +40,8 @@ need_tf215 = test -n "$(PYTHON_TF215)" || \
   { echo "make $@ needs Python 3.10 or 3.11: add PYTHON_TF215=/path/to/python3.11."; exit 1; }
 
 .SILENT:
-.PHONY: demo quick test test-newest test-tf2.15 lint bench stress installs layers horovod tensorflows \
-  newest-python clean
+.PHONY: demo quick test test-newest test-tf2.15 lint bench stress installs layers horovod stablehlo \
+  tensorflows newest-python clean
 
 demo: .venv/.demo
 	.venv/bin/tf-lossscale demo
@@ -84,11 +84,15 @@ installs: .venv/.test
 	$(call pytest,$(NEW),tests/slow/test_installs.py)
 
 layers: .venv/.test
-	$(call pytest,$(NEW),tests/slow/test_keras_sweep.py)
+	$(call pytest,$(NEW),tests/slow/test_keras_sweep.py) -n $(JOBS)
 
 horovod: dist/.built
 	$(need_tf215)
 	tests/slow/horovod.sh "$(PYTHON_TF215)" "$(WHEEL)"
+
+stablehlo: .venv/.test .venv-jax/.created
+	export JAX_PYTHON="$(CURDIR)/.venv-jax/bin/python"; \
+	  $(call pytest,$(NEW),tests/slow/test_stablehlo.py)
 
 # The one wheel on each TensorFlow, with the tests that lean on TensorFlow's insides.
 # 2.16 and 2.17 need NumPy 1, on which the newest Keras fails by itself.
@@ -150,6 +154,12 @@ dist/.built: $(SOURCES) .venv/.created
 	echo "Installing into .venv-quick; TensorFlow takes a few minutes the first time"
 	$(PYTHON) -m venv .venv-quick
 	.venv-quick/bin/python $(PIP_INSTALL) -e ".[tensorflow,simulate,test]" $(LINTERS)
+	touch $@
+
+# The runner has to work where there is no TensorFlow.
+.venv-jax/.created:
+	$(PYTHON) -m venv .venv-jax
+	.venv-jax/bin/python $(PIP_INSTALL) "jax==0.10.*"
 	touch $@
 
 .venv-tf2.15/.test: dist/.built

@@ -128,7 +128,9 @@ def test_an_island_never_sees_an_overflow_and_the_plan_names_it():
 
     @tfls.rewrite
     def step(x):
-        weight.assign_sub(gradient(lambda w: tf.cast(spied(tf.cast(w, x.dtype)) * x, "float32"), weight))
+        weight.assign_sub(
+            gradient(lambda w: tf.cast(spied(tf.cast(w, x.dtype)) * x, "float32"), weight)
+        )
 
     with pytest.warns(RuntimeWarning, match="true size in float16.*PyFunc.*test_islands.py"):
         step(tf.constant(0.5, tf.float16))

@@ -27,7 +27,9 @@ def training(weight):
 
 def test_each_stall_warns_once_and_the_flag_is_read_once_in_patience_calls(monkeypatch):
     reads, stalled = [], tfls.LossScaler.stalled.fget
-    monkeypatch.setattr(tfls.LossScaler, "stalled", property(lambda s: reads.append(1) or stalled(s)))
+    monkeypatch.setattr(
+        tfls.LossScaler, "stalled", property(lambda s: reads.append(1) or stalled(s))
+    )
     step = tfls.rewrite(training(tf.Variable(1.0)), tfls.LossScaler(patience=5))
     with said() as messages:
         for x in [np.nan] * 20 + [0.5] * 3 + [np.nan] * 17:

@@ -15,8 +15,6 @@ SCOPE_NAMES = ["gradient_tape", "gradients", "ones", "Adam", "grad_ys_0", "block
 FUNCTION_NAMES = ["__backward_f", "__forward_f", "step", "step1", "update_state"]
 
 
-
-
 def in_float32(fn):
     return lambda h: tf.cast(fn(tf.cast(h, tf.float32)), h.dtype)
 

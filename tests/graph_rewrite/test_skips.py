@@ -22,7 +22,9 @@ def test_a_cursor_that_sets_the_rate_gets_past_a_bad_batch():
 
     @tfls.rewrite
     def step():
-        weight.assign_sub(gradient(lambda w: w * data[cursor], weight) / tf.cast(cursor + 1, "float32"))
+        weight.assign_sub(
+            gradient(lambda w: w * data[cursor], weight) / tf.cast(cursor + 1, "float32")
+        )
         cursor.assign_add(1)
 
     for _ in range(3):
@@ -33,13 +35,18 @@ def test_a_cursor_that_sets_the_rate_gets_past_a_bad_batch():
 @pytest.mark.parametrize("filled_by", ["tape", "user"])
 def test_a_weight_with_a_zero_filled_gradient_stays(filled_by):
     bench = Bench()
-    heads, optimizer = [bench.weight(), bench.weight()], bench.optimizer(tf.keras.optimizers.AdamW(0.1))
+    heads, optimizer = (
+        [bench.weight(), bench.weight()],
+        bench.optimizer(tf.keras.optimizers.AdamW(0.1)),
+    )
 
     @tfls.rewrite
     def step(x, task):
         with tf.GradientTape() as tape:
             loss = bench.loss(bench.dense(x, heads[task]))
-        grads = tape.gradient(loss, heads, unconnected_gradients="zero" if filled_by == "tape" else "none")
+        grads = tape.gradient(
+            loss, heads, unconnected_gradients="zero" if filled_by == "tape" else "none"
+        )
         grads = [tf.zeros([WIDTH, WIDTH]) if grad is None else grad for grad in grads]
         optimizer.apply_gradients(zip(grads, heads, strict=True))
 
@@ -57,7 +64,9 @@ def test_a_weight_whose_gradient_is_the_given_seed_stays(on_overflow):
     def step(dy):
         with tf.GradientTape() as tape:
             output = 2 * weight + bias
-        for one, grad in zip([weight, bias], tape.gradient(output, [weight, bias], dy), strict=True):
+        for one, grad in zip(
+            [weight, bias], tape.gradient(output, [weight, bias], dy), strict=True
+        ):
             one.assign_sub(grad)
         return dy
 
@@ -71,7 +80,9 @@ def test_a_recurrent_state_moves_on_but_for_the_rows_that_are_spoilt(compiled):
     weight, state = bench.weight(), tf.Variable(tf.zeros([8, WIDTH]), trainable=False)
 
     def loss(x):
-        return bench.loss(state.assign(tf.cast(bench.dense(x + state, weight), tf.float32)) * weight[0])
+        return bench.loss(
+            state.assign(tf.cast(bench.dense(x + state, weight), tf.float32)) * weight[0]
+        )
 
     step = rewritten(bench.step(loss), compiled)
     step(batch())
@@ -122,7 +133,9 @@ def test_each_metric_moves_or_stays_as_a_whole(compiled):
     weight, metrics = tf.Variable(1.0), [tf.keras.metrics.Mean() for _ in range(2)]
 
     def step(x):
-        grad = gradient(lambda w: tf.cast(tf.cast(w, tf.float16) * tf.cast(x, tf.float16), "float32"), weight)
+        grad = gradient(
+            lambda w: tf.cast(tf.cast(w, tf.float16) * tf.cast(x, tf.float16), "float32"), weight
+        )
         for metric, value in zip(metrics, [tf.abs(grad), x * weight], strict=True):
             metric.update_state(value)
         weight.assign_sub(grad)

@@ -38,14 +38,18 @@ REQUIRED = {
 }
 SPECTRUM = {"fft_length": 8}
 OPTIONS = {
+    "ActivityRegularization": {"l2": 2.0**-8},
+    "AugMix": {"num_chains": 1, "chain_depth": 1},
     "Bidirectional": {"layer": lambda dtype: layers.LSTM(2, dtype=dtype)},
     "CategoryEncoding": {"num_tokens": 4},
     "ContrastLimitedAdaptiveHistogramEqualization": {"tile_grid_size": (2, 2)},
     "Discretization": {"bin_boundaries": [0.5]},
+    "Equalization": {"bins": 4},
     "GroupNormalization": {"groups": 3},
     "IntegerLookup": {"vocabulary": [1, 2]},
     "MelSpectrogram": {**SPECTRUM, "sequence_stride": 4, "num_mel_bins": 2, "power_to_db": False},
     "Normalization": {"mean": 0.5, "variance": 2.0},
+    "RandAugment": {"num_ops": 1},
     "RandomColorJitter": {"contrast_factor": 0.2, "saturation_factor": 0.2, "hue_factor": 0.2},
     "RandomPosterization": {"factor": 4},
     "RandomShear": {"x_factor": 0.2},
@@ -54,11 +58,11 @@ OPTIONS = {
     "TextVectorization": {"vocabulary": ["1", "2"], "output_sequence_length": 4},
 }
 INDICES = np.arange(BATCH * 4).reshape(BATCH, 4) % 3
+MERGING = {"Add", "Average", "Concatenate", "Dot", "Maximum", "Minimum", "Multiply", "Subtract"}
 #: How to call a layer on activations, where that is not `layer(h)`.
 CALLS = {
     **dict.fromkeys(
-        "Add Average Concatenate Dot Maximum Minimum Multiply Subtract Attention "
-        "AdditiveAttention".split(),
+        MERGING | {"Attention", "AdditiveAttention"},
         lambda layer, h: layer([h, h[::-1] ** 2], training=True),
     ),
     **dict.fromkeys(
@@ -160,7 +164,8 @@ def test_layer(name):
                 return weighted_mean(layer(SOURCES[name]())) * weighted_mean(h)
             call = CALLS.get(name, lambda layer, h: layer(h, training=True))
             # Some layers pass no gradient back, and the second term then trains the stem.
-            return weighted_mean(call(layer, h)) + sum(layer.losses) + weighted_mean(h[::-1]) / 16
+            loss = weighted_mean(call(layer, h)) + weighted_mean(h[::-1]) / 16
+            return loss + sum(tf.cast(one, tf.float32) for one in layer.losses)
 
         return layer, loss_of
 

@@ -137,5 +137,7 @@ def test_each_trace_of_one_function_is_a_step_and_is_edited_once():
         weight.assign_sub(rate * gradient(lambda weight: weight * x, weight))
 
     root = analysis_of(lambda x: [one(x, rate) for rate in [1.0, 2.0] * 20]).root
-    assert [(len(child.owned), len(sites)) for child, sites in root.call_sites.items()] == [(1, 20)] * 2
+    assert [(len(child.owned), len(sites)) for child, sites in root.call_sites.items()] == [
+        (1, 20)
+    ] * 2
     assert not root.owned

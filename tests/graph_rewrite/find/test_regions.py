@@ -14,14 +14,21 @@ def sources(values):
 def test_a_plain_pass_has_one_entry_and_one_exit():
     (region,) = regions_of(lambda x: gradient(lambda x: tf.tanh(tf.sin(x)), x))
     assert types(region.scaled_nodes) == ["Mul", "TanhGrad"]  # The cosine is only a factor.
-    assert (sources(region.entries), sources(region.exits), region.islands) == (["Const"], ["Mul"], [])
+    assert (sources(region.entries), sources(region.exits), region.islands) == (
+        ["Const"],
+        ["Mul"],
+        [],
+    )
 
 
 def test_an_island_is_measured_on_the_way_in_and_scaled_again_on_the_way_out():
     (region,) = regions_of(lambda x: gradient(lambda x: tf.tanh(clipped(tf.sigmoid(x))), x))
     assert [types(island) for island in region.islands] == [["Maximum", "Minimum"]]
     assert sources(region.entries) == ["Const", "Maximum"]
-    assert (sources(region.exits), sources(region.results)) == (["TanhGrad", "SigmoidGrad"], ["SigmoidGrad"])
+    assert (sources(region.exits), sources(region.results)) == (
+        ["TanhGrad", "SigmoidGrad"],
+        ["SigmoidGrad"],
+    )
 
 
 def test_a_norm_between_two_parts_of_an_island_is_not_scaled():
@@ -51,7 +58,9 @@ def test_a_call_is_an_island_only_if_it_holds_one(wrap, inside, islands):
     "head", [tf.exp, tf.sin, tf.square, lambda x: x * tf.ones([3]), tf.function(tf.exp), clipped]
 )
 def test_output_gradients_are_found(head):
-    (region,) = regions_of(lambda x, dy: gradient(lambda x: head(tf.tanh(x)), x, dy), VECTOR, VECTOR)
+    (region,) = regions_of(
+        lambda x, dy: gradient(lambda x: head(tf.tanh(x)), x, dy), VECTOR, VECTOR
+    )
     assert [seed.node.name for seed in region.seeds] == ["dy"]
 
 

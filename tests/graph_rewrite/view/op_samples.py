@@ -82,14 +82,18 @@ def with_list(op, **arguments):
 
 #: Each takes a 4 x 4 float32 matrix.
 SAMPLES = {
-    "arithmetic": lambda a: [raw.Add(x=a, y=a), tf.add_n([a, -a * a, a]), a - a[0], a / dominant(a)],
+    "arithmetic": lambda a: [
+        raw.Add(x=a, y=a),
+        tf.add_n([a, -a * a, a]),
+        a - a[0],
+        a / dominant(a),
+    ],
     "quotients": lambda a: [
         op(x=a, y=a * a + 1)
         for op in (raw.Div, raw.DivNoNan, raw.Xdivy, raw.Xlogy, raw.Xlog1py, raw.MulNoNan)
     ],
     "activations": lambda a: [
-        fn(a)
-        for fn in (tf.nn.elu, tf.nn.selu, tf.nn.relu, tf.nn.relu6, tf.nn.leaky_relu, tf.tanh)
+        fn(a) for fn in (tf.nn.elu, tf.nn.selu, tf.nn.relu, tf.nn.relu6, tf.nn.leaky_relu, tf.tanh)
     ],
     "smooth": lambda a: [
         fn(x=a * a + 1) for fn in (raw.Sigmoid, raw.Sqrt, raw.Rsqrt, raw.Reciprocal, raw.Inv)
@@ -125,7 +129,12 @@ SAMPLES = {
         tf.where(a > 0, a, a[::-1]),
         v1.where(a > 0, a, a[::-1]),
     ],
-    "reductions": lambda a: [tf.reduce_sum(a, 0), tf.reduce_mean(a), tf.reduce_max(a), tf.cumsum(a)],
+    "reductions": lambda a: [
+        tf.reduce_sum(a, 0),
+        tf.reduce_mean(a),
+        tf.reduce_max(a),
+        tf.cumsum(a),
+    ],
     "indices": lambda a: [
         tf.gather(a, ROWS, axis=1),
         raw.Gather(params=a, indices=ROWS),
@@ -263,7 +272,9 @@ SAMPLES = {
         rows(raw.TensorListPushBack(input_handle=list_of(a), tensor=a[0])),
         rows(raw.TensorListSetItem(input_handle=list_of(a), index=1, item=a[0])),
         rows(raw.TensorListResize(input_handle=list_of(a), size=3)),
-        rows(raw.TensorListScatterV2(tensor=a[:3], indices=ROWS, element_shape=[4], num_elements=4)),
+        rows(
+            raw.TensorListScatterV2(tensor=a[:3], indices=ROWS, element_shape=[4], num_elements=4)
+        ),
     ],
 }
 

@@ -61,7 +61,12 @@ def test_tensors_inside_old_control_flow_are_enclosed():
     finally:
         tf.compat.v1.enable_control_flow_v2()
     enclosed = {node.type: node.outputs[0].enclosed for node in Body(graph).nodes}
-    assert [enclosed[kind] for kind in ("Sin", "Square", "Exit", "Exp")] == [True, True, False, False]
+    assert [enclosed[kind] for kind in ("Sin", "Square", "Exit", "Exp")] == [
+        True,
+        True,
+        False,
+        False,
+    ]
 
 
 def test_a_variable_keeps_its_identity_through_a_call():

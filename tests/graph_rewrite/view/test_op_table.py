@@ -29,7 +29,9 @@ WHOLE = [
     ),
     (op_samples.across_a_group_of_one, False, "CollectiveGatherV2 CollectiveReduceV2"),
     (
-        lambda a: xla.sharding(xla.dynamic_update_slice(a, xla.dynamic_slice(a, [1, 1], [2, 2]), [0, 0])),
+        lambda a: xla.sharding(
+            xla.dynamic_update_slice(a, xla.dynamic_slice(a, [1, 1], [2, 2]), [0, 0])
+        ),
         True,
         "XlaDynamicSlice XlaDynamicUpdateSlice XlaSharding",
     ),
