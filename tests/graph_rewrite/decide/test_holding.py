@@ -141,3 +141,104 @@ def test_each_trace_of_one_function_is_a_step_and_is_edited_once():
         (1, 20)
     ] * 2
     assert not root.owned
+
+
+def descend(weight, loss_of, rate=1.0):
+    weight.assign_sub(rate * gradient(loss_of, weight))
+
+
+def test_only_a_real_metric_is_one_and_the_loss_may_read_it():
+    class Mine(tf.keras.metrics.Metric):
+        def __init__(self):
+            super().__init__()
+            self.seen = self.add_weight(name="seen", shape=[3], initializer="zeros")
+
+        def update_state(self, x):
+            self.seen.assign_add(x)
+
+        def result(self):
+            return self.seen
+
+    weight, mean, mine = tf.Variable(tf.ones([3])), state(tf.zeros([3])), Mine()
+    baseline = tf.keras.metrics.Mean()
+
+    def update_state(x):
+        mean.assign(0.9 * mean + 0.1 * x)
+
+    def step(x):
+        for update in (update_state, mine.update_state, baseline.update_state):
+            update(x)
+        descend(weight, lambda weight: weight * (x - baseline.result()))
+
+    assert reasons(step, [mean, mine.seen, baseline.total, baseline.count]) == [
+        Reason.STATE,
+        Reason.METRIC,
+        *[Reason.LOSSES_METRIC] * 2,
+    ]
+
+
+@pytest.mark.parametrize("source", ["constant", "picked", "variable", "drawn", "seeded"])
+def test_what_a_later_forward_pass_writes_is_state_wherever_its_data_comes_from(source):
+    first, second = tf.Variable(tf.eye(3)), tf.Variable(tf.ones([3]))
+    mean, cursor, stored = state(tf.zeros([3])), state(0), state(tf.ones([4, 3]))
+    data = {
+        "constant": lambda: tf.constant([[1.0, 2.0, 3.0]]),
+        "picked": lambda: tf.numpy_function(abs, [cursor], tf.float32),
+        "variable": lambda: stored,
+        "drawn": lambda: tf.random.normal([4, 3]),
+        "seeded": lambda: tf.random.stateless_normal([4, 3], [cursor, 0]),
+    }[source]
+
+    def step(x):
+        descend(first, lambda first: first * x)
+        hidden = tf.reshape(data(), [-1, 3]) @ first
+        mean.assign(0.9 * mean + 0.1 * tf.reduce_mean(hidden, 0))
+        descend(second, lambda second: second * (hidden - mean))
+        cursor.assign_add(1)
+
+    assert reasons(step, [mean]) == [Reason.STATE]
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda n: tf.numpy_function(abs, [n], tf.uint8),
+        lambda n: tf.numpy_function(abs, [n], tf.int32),
+        lambda n: tf.io.decode_raw(tf.io.read_file(tf.strings.as_string(n)), tf.uint8),
+    ],
+)
+def test_a_cursor_may_pick_integers_and_takes_its_count_of_epochs_along(load):
+    weight, cursor, epoch = tf.Variable(tf.ones([3])), state(0), state(0)
+
+    def step(_):
+        x = tf.reshape(tf.cast(load(cursor), tf.float32), [3])
+        descend(weight, lambda weight: weight * x, 0.5 ** tf.cast(cursor + epoch, tf.float32))
+        epoch.assign_add(tf.cast(cursor == 9, tf.int32))
+        cursor.assign((cursor + 1) % 10)
+
+    assert reasons(step, [cursor, epoch]) == [Reason.CURSOR] * 2
+
+
+def test_an_average_follows_its_weight_though_the_loss_reads_the_same_scalar_argument():
+    weight, average = tf.Variable(tf.ones([3])), state(tf.zeros([3]))
+
+    def step(n):
+        descend(weight, lambda weight: weight * weight * n)
+        average.assign_add((weight - average) / n)
+
+    analysis = analysis_of(step, tf.TensorSpec([]))
+    assert {one.reason for one in analysis.decisions.values()} == {
+        Reason.WEIGHT,
+        Reason.FROM_WEIGHT,
+    }
+
+
+def test_a_scalar_that_only_inference_reads_is_state_unless_it_is_a_total():
+    weight, deviation, total = tf.Variable(tf.ones([3])), state(1.0), state(0.0)
+
+    def step(x):
+        deviation.assign(tf.math.reduce_std(x))
+        total.assign_add(tf.reduce_sum(x))
+        descend(weight, lambda weight: weight * x)
+
+    assert reasons(step, [deviation, total]) == [Reason.STATE, Reason.UNRELATED]

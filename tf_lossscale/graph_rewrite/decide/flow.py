@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+import tensorflow as tf
+
 from tf_lossscale.graph_rewrite.decide.frames import Frame, Framing, bindings, bound
 from tf_lossscale.graph_rewrite.find.regions import Region
 from tf_lossscale.graph_rewrite.view import facts, op_kinds
@@ -17,6 +19,8 @@ from tf_lossscale.graph_rewrite.view.variables import Variable
 BATCH = 1
 #: Stands among them for the zeros that differentiation gives where there is no gradient.
 ZERO_FILLED = 2
+#: Stands among them for data that the step makes itself: a random draw, or a constant array.
+MADE = 4
 _FILLS = ("Const", "Fill", "ZerosLike")
 
 
@@ -107,7 +111,8 @@ class Flow:
         self.gradients: Bits[Value] = Bits(v for region in root.spans for v in region.results)
         scalars = [v for v in root.body.inputs if not v.handle and v.tensor.shape.rank == 0]
         mirrors = dict.fromkeys(variable.mirror for variable in root.variables.values())
-        self.things: Bits[object] = Bits(["batch", "zero-filled", *scalars, *mirrors])
+        self.things: Bits[object] = Bits(["batch", "zero-filled", "made", *scalars, *mirrors])
+        self.variables = list(root.variables.values())
         self.scalar_arguments = self.things.mask(scalars)
         self.trainable = self.things.mask(v.mirror for v in root.variables.values() if v.trainable)
         self.inner = self.passes.mask(region for region in root.spans if region.inner)
@@ -235,6 +240,11 @@ class _Run:
 
     def _op(self, node: Node, inputs: list[Sources]) -> Sources:
         kind = node.type
+        if kind == "Const":
+            (value,) = node.outputs
+            return Sources(direct=MADE) if value.numeric and value.tensor.shape.rank else NOTHING
+        if kind in op_kinds.UNSEEDED_DRAWS:
+            return Sources(direct=MADE)
         if not inputs or kind in op_kinds.SHAPE_ONLY:
             return NOTHING
         if kind in op_kinds.ALIASES and node.outputs[0] in self._roots:
@@ -276,12 +286,14 @@ class _Run:
             return slot == 0 and self._are_data(inputs[1:], node.outputs)
         if not value.dtype.is_integer or node.type in ("Cast", "Bitcast"):
             return False
-        variable = self._variable(node.inputs[0])
+        variable, number = self._variable(node.inputs[0]), value.dtype.base_dtype
         into_floats = variable is not None and variable.spec.dtype.is_floating
-        return into_floats or any(output.carrier for output in node.outputs)
+        # Arithmetic and comparisons only pass a number on. Pixels or a file's name are looked up.
+        looks_up = any(output.dtype.base_dtype not in (number, tf.bool) for output in node.outputs)
+        return into_floats or node.type in op_kinds.PYTHON or looks_up
 
     def _are_data(self, choices: Iterable[Sources], results: Iterable[Value]) -> bool:
-        no_variable = not merged(*choices).direct & ~(BATCH | self._flow.scalar_arguments)
+        no_variable = not merged(*choices).direct & ~(BATCH | MADE | self._flow.scalar_arguments)
         return no_variable and any(value.tensor.shape.rank != 0 for value in results)
 
     def _lose_control(self, node: Node, sources: Sources) -> None:

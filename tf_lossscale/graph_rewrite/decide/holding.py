@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from tf_lossscale.graph_rewrite.decide.flow import BATCH, ZERO_FILLED, Flow, Write
+from tf_lossscale.graph_rewrite.decide.flow import BATCH, MADE, ZERO_FILLED, Flow, Sources, Write
 from tf_lossscale.graph_rewrite.decide.lineage import Lineage
 from tf_lossscale.graph_rewrite.view.masks import bits_of, union
 
@@ -28,6 +28,7 @@ class Reason(enum.Enum):
     COUNTER = "keeps its value: the update reads it"
     OPTIMIZER = "keeps its value: the optimizer writes it"
     GRADIENTS_METRIC = "keeps its value: it belongs to a metric of a gradient"
+    LOSSES_METRIC = "keeps its value: it belongs to a metric that the loss reads"
     METRIC = "is written: it belongs to a metric"
     STATE = "stays finite: it is model state"
     UNRELATED = "is written: nothing ties it to the update"
@@ -64,11 +65,19 @@ class _Holding:
         self._flow, self._lineage, self._scaled = flow, lineage, scaled
         self._variables, self._sources = lineage.variables, lineage.sources
         self._batch = BATCH | flow.scalar_arguments & flow.forward.reads
+        scalars = (v for v in flow.variables if v.spec.shape.rank == 0)
+        self._scalars = flow.scalar_arguments | union(map(flow.bit, scalars))
         self._decided: dict[int, Decision] = {}
         self._held = 0
+        self._overwritten = union(
+            flow.bit(variable)
+            for variable, op in flow.effects.writes
+            if not op.type.startswith("AssignAdd")
+        )
 
     def decide(self) -> dict[int, Decision]:
-        for rule in (self._from_gradient, self._from_weight, self._cursor, self._idle_weight):
+        rules = self._from_gradient, self._from_weight, self._cursor, self._idle_weight
+        for rule in (*rules, self._beside_cursor):
             for bit in self._undecided():
                 self._set(bit, rule(bit))
         self._hold_what_updates_read()
@@ -96,30 +105,43 @@ class _Holding:
             return Decision(Reason.GLOBAL_STEP)
         if not passes:
             return None
-        if not variable.trainable and self._comes_from_a_forward_pass(sources.direct):
+        if not variable.trainable and self._comes_from_a_forward_pass(sources):
             passes = self._scaled  # As in adversarial training: a later batch can spoil it too.
         is_weight = bit & self._lineage.weights
         return Decision(Reason.WEIGHT if is_weight else Reason.FROM_GRADIENT, passes)
 
-    def _comes_from_a_forward_pass(self, read: int) -> bool:
-        return bool(read & self._batch and read & self._lineage.weights)
+    def _comes_from_a_forward_pass(self, sources: Sources) -> bool:
+        data = sources.direct & (self._batch | MADE) or sources.picking & self._flow.forward.picking
+        return bool(data and sources.direct & self._lineage.weights)
 
     def _from_weight(self, bit: int) -> Decision | None:
-        """A variable that follows weights and no batch, such as their moving average."""
+        """A variable that follows weights and no data, such as their moving average."""
         sources, shape = self._sources[bit], self._variables[bit].spec.shape
         followed = sources.direct & self._held
-        if not followed or sources.reads & self._batch:
+        if not followed or sources.reads & BATCH:
             return None
-        alike = all(self._variables[one].spec.shape == shape for one in bits_of(followed))
-        if alike or followed & sources.updated:
-            return Decision(Reason.FROM_WEIGHT, self._passes_of(followed))
-        return None
+        if all(self._variables[one].spec.shape == shape for one in bits_of(followed)):
+            # A scalar argument may be a scalar model's batch. For an array it sets a rate.
+            follows = shape.rank != 0 or not sources.reads & self._batch
+        else:
+            arrays = sources.reads & ~(bit | self._held | self._scalars)
+            data = arrays or sources.reads & (self._batch | self._flow.forward.picking)
+            follows = bool(followed & sources.updated) and not data
+        return Decision(Reason.FROM_WEIGHT, self._passes_of(followed)) if follows else None
 
     def _cursor(self, bit: int) -> Decision | None:
         """Holding back what picks the batch would repeat a bad batch for ever."""
         picks = bit & (self._flow.forward.picking | self._flow.drawing)
         learns = self._sources[bit].reads & (BATCH | self._held)
         if picks and not (learns and self._variables[bit].spec.dtype.is_floating):
+            return Decision(Reason.CURSOR)
+        return None
+
+    def _beside_cursor(self, bit: int) -> Decision | None:
+        """A count that a cursor moves, as of epochs, would never make up for a missed turn."""
+        read = list(bits_of(self._sources[bit].reads & ~bit))
+        cursors = all(self._decided.get(one) == Decision(Reason.CURSOR) for one in read)
+        if read and cursors and self._variables[bit].spec.dtype.is_integer:
             return Decision(Reason.CURSOR)
         return None
 
@@ -177,6 +199,8 @@ class _Holding:
         for metric in self._metrics() if free else ():
             passes = self._passes_of(metric)
             reason = Reason.GRADIENTS_METRIC if passes else Reason.METRIC
+            if metric & self._flow.forward.reads:  # As a baseline of rewards is.
+                passes, reason = self._scaled, Reason.LOSSES_METRIC
             for bit in bits_of(metric & free):
                 if passes or bit not in self._decided:
                     self._set(bit, Decision(reason, passes | self._passes_of(bit)))
@@ -190,23 +214,25 @@ class _Holding:
         call: str | None = None
         for write in self._flow.effects.writes:
             bit = self._flow.bit(write.variable)
-            previous, call = call, None if bit & updates else write.op.stack.metric_call
+            stack = write.op.stack
+            is_metric = not bit & updates and (write.variable.summed or stack.in_metrics)
+            previous, call = call, stack.metric_call if is_metric else None
             if call is not None:
                 # A loop over metrics calls each from one line. The next begins with a repeat.
-                if call != previous or write.op.stack.text in stacks:
+                if call != previous or stack.text in stacks:
                     metrics.append(0)
                     stacks = set()
                 metrics[-1] |= bit
-                stacks.add(write.op.stack.text)
+                stacks.add(stack.text)
         return metrics
 
     def _state(self, bit: int) -> Decision | None:
-        """Any other numbers that a batch can spoil, but for a scalar that is only kept for show."""
+        """Any other numbers that a batch can spoil, but for a hand-made metric's total."""
         variable, sources = self._variables[bit], self._sources[bit]
         if not (variable.spec.dtype.is_floating and (sources.passes or sources.reads & ~bit)):
             return None
-        only_shown = not bit & (self._flow.forward.reads | sources.direct)
-        if only_shown and variable.spec.shape.rank == 0:
+        unread = not bit & (self._flow.forward.reads | sources.direct)
+        if unread and variable.spec.shape.rank == 0 and not bit & self._overwritten:
             return None
         return Decision(Reason.STATE, self._scaled)
 

@@ -105,6 +105,16 @@ DRAWS = frozenset(
     }
 )
 
+UNSEEDED_DRAWS = frozenset(
+    {
+        "RandomStandardNormal",
+        "RandomUniform",
+        "RandomUniformInt",
+        "TruncatedNormal",
+    }
+)
+
+PYTHON = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
 REF_VARIABLES = frozenset({"Variable", "VariableV2"})
 NUMERIC_CHECKS = frozenset({"CheckNumerics", "CheckNumericsV2"})
 #: The ops with which a tape adds up one tensor's gradients, outside its name scope.

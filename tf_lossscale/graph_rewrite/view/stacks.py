@@ -16,6 +16,7 @@ _DIFFERENTIATION = re.compile(r"in (?:imperative_grad|_GradientsHelper)$", re.MU
 _DEFAULT_SEED = re.compile(r"in imperative_grad\n.*, in (_ones|ones_like)$", re.MULTILINE)
 _LINE = re.compile(r'File "[^\n]*", line \d+')
 _METRIC = re.compile(r'.*(in update_state$|/metrics_impl\.py"[^\n]*)', re.MULTILINE | re.DOTALL)
+_METRICS_FILE = re.compile(r'keras/(src/)?metrics/\w+\.py"|/ops/metrics_impl\.py"')
 _OPTIMIZER = re.compile(r'optimizer[^"\n]*", line \d+, in (apply|apply_gradients)$', re.MULTILINE)
 _SCALER = re.compile(r'(keras/src|tensorflow/python)/[^"\n]*/loss_scale(_optimizer)?\.py"')
 
@@ -54,6 +55,11 @@ class Stack:
         """The frames that lead into a metric's update, if one was under way."""
         found = _METRIC.match(self.text)
         return found and found[0].rpartition(", line ")[0]
+
+    @property
+    def in_metrics(self) -> bool:
+        """Whether the code of Keras's or TensorFlow's own metrics was at work."""
+        return _METRICS_FILE.search(self.text) is not None
 
     @property
     def in_optimizer(self) -> bool:

@@ -28,6 +28,7 @@ class Variable:
         strategy: The strategy that distributes it, if any.
         is_global_step: Whether it is listed or named as the count of all steps.
         server: Its device, if that is a parameter server's.
+        summed: Whether replicas are to add their values up, as for every metric's variable.
     """
 
     name: str
@@ -38,6 +39,7 @@ class Variable:
     strategy: Any = None
     is_global_step: bool = False
     server: str | None = None
+    summed: bool = False
 
 
 def _parts(variable: Any) -> list[Any]:
@@ -76,7 +78,10 @@ def describe(body: Body, library: Library) -> dict[Value, Variable]:
             name = variable_name(whole)
             named = name.rpartition("/")[2] == "global_step" and part.shape.rank == 0
             counts = key in global_steps or named
-            found[value] = Variable(name, spec, key, id(whole), whole.trainable, strategy, counts)
+            summed = whole.aggregation == tf.VariableAggregation.SUM
+            found[value] = Variable(
+                name, spec, key, id(whole), whole.trainable, strategy, counts, summed=summed
+            )
         elif value.node.type in op_kinds.REF_VARIABLES:
             spec = tf.TensorSpec(value.tensor.shape, value.dtype.base_dtype)
             found[value] = Variable(value.node.name, spec, key, key)
