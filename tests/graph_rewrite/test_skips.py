@@ -116,16 +116,52 @@ def test_a_stateful_lstm_trains_past_a_bad_batch():
     assert all(np.isfinite(one.numpy()).all() and one.numpy().all() for one in lstm.states)
 
 
+def test_updates_that_the_train_op_does_not_run_are_warned_of():
+    with tf.Graph().as_default():
+        x, weight = v1.placeholder(tf.float32, [2]), tf.Variable(1.0)
+        mean = tf.Variable([1.0, 1.0], trainable=False)
+        inside, outside = mean.assign_add(x), mean.assign_sub(x, name="beside", read_value=False)
+        for update in (inside, outside):
+            v1.add_to_collection(v1.GraphKeys.UPDATE_OPS, update)
+        train_op = tf.group(v1.train.GradientDescentOptimizer(1).minimize(weight * x), inside)
+        with pytest.warns(RuntimeWarning, match="does not run 1 of .* UPDATE_OPS.*'beside'"):
+            tfls.v1.rewrite_graph(train_op)
+
+
+@pytest.mark.parametrize("loop", ["range", "dataset", "registered"])
+def test_what_is_written_between_steps_stays_finite(loop):
+    weight, rate = tf.Variable(1.0), tf.Variable(0.5, trainable=False)
+
+    def step(x):
+        weight.assign_sub(rate * gradient(lambda w: w * x, weight))
+        return weight * x
+
+    def epoch(xs):
+        loss, inner = 0.0, tf.function(step) if loop == "registered" else step
+        for x in tf.data.Dataset.from_tensor_slices(xs) if loop == "dataset" else xs:
+            loss += inner(x)
+        rate.assign(rate * tf.sigmoid(loss))
+
+    with tfls.enable_graph_rewrite() as shared:
+        run = tf.function(epoch) if loop == "registered" else tfls.rewrite(epoch, shared)
+        run(tf.constant([0.5, np.nan]))
+        assert (float(weight), float(rate)) == (0.75, 0.5)
+        run(tf.constant([0.0, 0.0]))
+    assert float(rate) == 0.25
+    assert (shared.report().steps, shared.report().skipped_steps) == (4, 1)
+
+
 def test_moving_statistics_in_a_session():
     with tf.Graph().as_default(), v1.Session() as session:
         x, weight = v1.placeholder(tf.float32, [2]), tf.Variable(1.0)
         mean = v1.Variable([1.0, 1.0], trainable=False, use_resource=False)
         with tf.control_dependencies([v1.assign_sub(mean, (mean - x) / 2)]):
             train_op = v1.train.GradientDescentOptimizer(1).minimize(weight * x)
-        result = tfls.v1.rewrite_graph(train_op)
-        session.run(v1.global_variables_initializer())
-        session.run(result.train_op, {x: [np.inf, 3]})
-        assert list(session.run(mean)) == [1, 2]
+        result, start = tfls.v1.rewrite_graph(train_op), v1.global_variables_initializer()
+        for _ in range(200):  # The order of a Session's ops differs from run to run.
+            session.run(start)
+            session.run(result.train_op, {x: [np.inf, 3]})
+            assert list(session.run(mean)) == [1, 2]
 
 
 @each_mode

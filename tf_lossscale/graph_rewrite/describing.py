@@ -58,6 +58,7 @@ def summarize(analysis: Analysis, names: dict[Value, str]) -> Plan:
     scaled = sorted(home, key=root.spans.__getitem__)
     guards = [(analysis.flow.bit(v), guard) for f in frames for v, guard in f.guards.items()]
     guarded = {bit for bit, guard in guards if not guard.mends}
+    mended = {bit for bit, guard in guards if guard.mends}
     copied = {bit for bit, guard in guards if guard.early}
     labels = dict(zip(variables, unique_names([v.name for v in variables.values()]), strict=True))
 
@@ -65,6 +66,8 @@ def summarize(analysis: Analysis, names: dict[Value, str]) -> Plan:
         reason, passes = analysis.decisions[bit]
         if not passes or reason is Reason.STATE or bit in guarded:
             return reason.value
+        if bit in mended:
+            return "stays finite: it is written between steps"
         zeroed = analysis.options.zero
         return "is written: gradients are zeroed" if zeroed else "is written: it is in no step"
 

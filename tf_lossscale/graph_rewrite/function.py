@@ -102,9 +102,9 @@ class _Trace:
             sum_across_workers=scaler.sum_across_workers,
             may_be_empty=bool(self._plans),
         )
-        if analysis.scaled:
+        if analysis.needs_edit:
             loss = None
-            if request.loss is not None and is_root:
+            if request.loss is not None and is_root and analysis.scaled:
                 with adding_ops(graph, xla=analysis.root.xla):
                     loss = rewriter.loss_tensors(request.loss(graph.structured_outputs), graph)
             self._plans.append(rewriter.apply(analysis, scaler, self._traces.warn, loss)[0])

@@ -128,7 +128,7 @@ class Registration:
         )
         if not nested:
             self._warn_of_what_stays_unscaled(analysis)
-        if analysis.scaled:
+        if analysis.needs_edit:
             if in_replica:
                 raise refusal(None, rewriter.IN_ONE_REPLICA)
             rewriter.apply(analysis, self.scaler, self._warn)

@@ -22,6 +22,14 @@ def _read(handle: tf.Tensor, dtype: tf.DType, after: Iterable[tf.Operation]) -> 
     return value
 
 
+def _is_spoilt(current: tf.Tensor, after: Iterable[tf.Operation]) -> tf.Tensor:
+    finite = tf.math.is_finite(current)
+    if after:
+        # Grappler moves this op ahead of a ref variable's copy, and so ahead of its waiting.
+        add_control_inputs(finite.op, after)
+    return ~finite
+
+
 class Kept(NamedTuple):
     """A resource or ref variable's handle, and a value that later writes leave alone."""
 
@@ -39,6 +47,10 @@ class Kept(NamedTuple):
         """The variable behind a handle, as it is once these ops have run."""
         return cls(handle, _read(handle, dtype, after))
 
+    def spoilt(self, after: Iterable[tf.Operation] = ()) -> tf.Tensor:
+        """Which of the variable's elements are inf or NaN once these ops have run."""
+        return _is_spoilt(_read(self.handle, self.value.dtype, after), after)
+
     def put_back(
         self, only_if: Any = None, *, or_spoilt: bool = False, after: Iterable[tf.Operation] = ()
     ) -> tf.Operation | None:
@@ -53,7 +65,7 @@ class Kept(NamedTuple):
         if only_if is not None:
             current = _read(self.handle, value.dtype, after)
             if or_spoilt and value.dtype.is_floating:
-                only_if = only_if | ~tf.math.is_finite(current)
+                only_if = only_if | _is_spoilt(current, after)
             value = tf.where(only_if, value, current)
         if self.handle.dtype == tf.resource:
             write = tf.raw_ops.AssignVariableOp(resource=self.handle, value=value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from typing import Any
 
 import tensorflow as tf
@@ -22,6 +23,11 @@ from tf_lossscale.v1.graphs import ancestors
 _NO_VERDICT_TO_PUSH = (
     "the gradients for SyncReplicasOptimizer come from steps that are complete in themselves, so "
     "no one verdict is about them. Compute them outside any loop that also trains."
+)
+_OUTSIDE = (
+    "The train op does not run {} of the graph's UPDATE_OPS, such as {!r}. If you run them beside "
+    "it, a bad batch can leave inf or NaN in what they write. Make them part of the step: give "
+    "`tf.group(train_op, *update_ops)` as the train op."
 )
 
 
@@ -93,6 +99,7 @@ def rewrite_graph(
         if end_of_round and not analysis.root.owned:
             raise refusal(op, _NO_VERDICT_TO_PUSH)
         scaler = rule if isinstance(rule, LossScaler) else LossScaler(rule, **options)
+    _warn_of_updates_outside(op)
     calls_before = {node.op: node for node in analysis.root.body.calls}
     plan, (finals, applied) = rewriter.apply(analysis, scaler, rewriter.Warner(), losses, [op])
     if end_of_round:
@@ -113,3 +120,11 @@ def rewrite_graph(
             with tf.control_dependencies([done]):
                 done = tf.identity(op.inputs[0] if is_ref(train_op.dtype) else result)
     return RewrittenGraph(done, scaler, plan)
+
+
+def _warn_of_updates_outside(step: tf.Operation) -> None:
+    listed = step.graph.get_collection(tf.compat.v1.GraphKeys.UPDATE_OPS)
+    inside = ancestors([step]) if listed else set()
+    outside = [op for update in listed if (op := getattr(update, "op", update)) not in inside]
+    if outside:
+        warnings.warn(_OUTSIDE.format(len(outside), outside[0].name), RuntimeWarning, stacklevel=3)

@@ -52,7 +52,7 @@ class Analysis:
     Attributes:
         root: The outermost frame.
         strategy: The strategy of the graph's variables, if any.
-        scaled: The passes to scale, as bits of `flow.passes`. With none there is nothing to edit.
+        scaled: The passes to scale, as bits of `flow.passes`.
         decisions: What a skip does to each written variable, by its bit in `flow`.
         dataset_loop: A dataset's op that holds a pass which is out of reach, if there is one.
     """
@@ -69,7 +69,7 @@ class Analysis:
         self.root = Frame(body, getattr(graph, "name", "the graph"), xla, variables)
         self.strategy: Any = next((v.strategy for v in variables.values() if v.strategy), None)
         self._nodes = list(self.library.nodes_within(filter(self._is_ours_to_read, body.nodes)))
-        self.dataset_loop = refusals.dataset_with_a_pass(self.library, self._nodes)
+        self.dataset_loop = refusals.dataset_with_a_pass(self.library, self.framing, self._nodes)
         if self.dataset_loop is not None and options.explicit:
             raise refusal(self.dataset_loop.traced, refusals.IN_A_DATASET)
         self.flow = Flow(self.framing.fill(self.root), self.library, self.framing)
@@ -79,9 +79,14 @@ class Analysis:
         if self.root.spans and (self.scaled or options.explicit):
             refusals.check_not_scaled(self.root, self._nodes, options.explicit)
         refusals.check_inner_passes(self.flow, self.lineage)
-        if self.scaled:
+        if self.scaled or self.flow.runs_finished_steps:
             self._decide()
         self.check()
+
+    @property
+    def needs_edit(self) -> bool:
+        """Whether there is a pass to scale, or state to keep finite around finished steps."""
+        return bool(self.scaled or self.root.guards)
 
     def _is_ours_to_read(self, node: Node) -> bool:
         names = node.call.bodies if node.call else ()

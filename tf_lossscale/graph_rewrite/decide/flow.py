@@ -103,6 +103,7 @@ class Flow:
         drawing: The variables that seed a random draw.
         feeding: The passes whose gradients a later pass depends on.
         uncontrolled: The ops that store or exchange a value where no guard can reach.
+        runs_finished_steps: Whether the graph runs steps that were rewritten before it.
     """
 
     def __init__(self, root: Frame, library: Library, framing: Framing) -> None:
@@ -121,6 +122,7 @@ class Flow:
         self.uncontrolled: dict[Node, Sources] = {}
         self.forward = NOTHING
         self.drawing = self.feeding = 0
+        self.runs_finished_steps = False
         self._runs: dict[object, Effects] = {}
         arguments = [Sources(direct=self.things.bit.get(v, BATCH)) for v in root.body.inputs]
         self.effects = self.run(root.body, root, root.variables, arguments)
@@ -210,6 +212,8 @@ class _Run:
             self._watch(self.effects.read)
         if node.call is not None:
             outputs = self._call(node, inputs)
+        elif self._flow.framing.is_finished_dataset_loop(node):
+            outputs = self._finished(node, inputs)
         elif node.type == "IdentityN":
             outputs = inputs
         else:
@@ -307,11 +311,16 @@ class _Run:
             nodes = self._flow.by_frame.setdefault(self._frame, {}).setdefault(write.variable, {})
             nodes[node] = merged(nodes.get(node, NOTHING), sources)
 
+    def _finished(self, node: Node, inputs: list[Sources]) -> list[Sources]:
+        """Steps that are rewritten already look after their own writes."""
+        self._flow.runs_finished_steps = True
+        return [merged(Sources(direct=BATCH), *inputs)] * len(node.outputs)
+
     def _call(self, node: Node, inputs: list[Sources]) -> list[Sources]:
         assert node.call is not None
         call, flow = node.call, self._flow
         if all(flow.framing.is_finished(node, name) for name in call.bodies):
-            return [merged(*inputs)] * len(node.outputs)
+            return self._finished(node, inputs)
         frames = self._frame.children.get(node) if self._frame else None
         callees = list(zip(call.functions, frames or [None] * len(call.functions), strict=True))
         variables = bindings(flow.library, self._body, self._variables, node)

@@ -102,6 +102,12 @@ def bound(callee: Body, arguments: tuple[Variable | None, ...]) -> dict[Value, V
     return {parameter: variable for parameter, variable in pairs if variable is not None}
 
 
+def dataset_loop_body(library: Library, node: Node) -> Iterator[Node]:
+    """The ops that a loop over a dataset runs. Any other op has none."""
+    if node.type in ("ScanDataset", "ReduceDataset"):
+        yield from library.nodes_within(library.body(node, node.op.get_attr("f").name).nodes)
+
+
 class Framing:
     """Builds frames. With `skip_finished`, functions that are rewritten already are left alone."""
 
@@ -117,6 +123,10 @@ class Framing:
             nodes = self._library.body(call, name).nodes if self._skip_finished else ()
             self._finished[name] = any(REWRITE_SCOPE in node.name for node in nodes)
         return self._finished[name]
+
+    def is_finished_dataset_loop(self, node: Node) -> bool:
+        """Whether an op loops over a dataset with a body that was rewritten as it was traced."""
+        return any(REWRITE_SCOPE in inner.name for inner in dataset_loop_body(self._library, node))
 
     def has_backward_ops(self, body: Body) -> bool:
         """Whether a graph, or a function that it calls, computes anything in a backward pass."""

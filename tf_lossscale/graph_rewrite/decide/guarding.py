@@ -49,7 +49,10 @@ class Guarding:
             masks = self._zero_instead(frame, masks)
         handles = {variable: handle for handle, variable in frame.variables.items()}
         for variable, mask in masks.items():
-            mends = self._decision(variable).reason is Reason.STATE
+            reason, passes_anywhere = self._decision(variable)
+            # No verdict covers a write between steps, but what a bad step returns may reach it.
+            between = passes_anywhere and not mask and variable.spec.dtype.is_floating
+            mends = reason is Reason.STATE or bool(between)
             bare = [
                 node
                 for node in writes[variable]

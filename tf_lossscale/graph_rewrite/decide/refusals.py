@@ -8,7 +8,12 @@ from typing import Any
 
 from tf_lossscale._tf.control_flow import in_v1_loop
 from tf_lossscale.graph_rewrite.decide.flow import Flow
-from tf_lossscale.graph_rewrite.decide.frames import REWRITE_SCOPE, Frame
+from tf_lossscale.graph_rewrite.decide.frames import (
+    REWRITE_SCOPE,
+    Frame,
+    Framing,
+    dataset_loop_body,
+)
 from tf_lossscale.graph_rewrite.decide.lineage import Lineage
 from tf_lossscale.graph_rewrite.decide.passing import Passing
 from tf_lossscale.graph_rewrite.errors import RewriteError, refusal
@@ -59,13 +64,12 @@ def _other_scaler(root: Frame, nodes: list[Node]) -> Node | None:
     return next(stackless, None) or next(by_stack, None)
 
 
-def dataset_with_a_pass(library: Library, nodes: Iterable[Node]) -> Node | None:
+def dataset_with_a_pass(library: Library, framing: Framing, nodes: Iterable[Node]) -> Node | None:
     """A dataset's loop that holds a backward pass, unless that loop's body was rewritten."""
     for node in nodes:
-        if node.type in ("ScanDataset", "ReduceDataset"):
-            body = list(library.nodes_within(library.body(node, node.op.get_attr("f").name).nodes))
-            if any(n.backward for n in body) and not any(REWRITE_SCOPE in n.name for n in body):
-                return node
+        has_pass = any(inner.backward for inner in dataset_loop_body(library, node))
+        if has_pass and not framing.is_finished_dataset_loop(node):
+            return node
     return None
 
 

@@ -248,7 +248,7 @@ class Guards:
         if guard.mends and (
             self._frame.variables[guard.handle].spec.shape.is_fully_defined() or not gate
         ):
-            spoilt = ~tf.math.is_finite(Kept.read(kept.handle, kept.value.dtype, after).value)
+            spoilt = kept.spoilt(after)
             only_if = spoilt if only_if is None else only_if & spoilt
         write = kept.put_back(only_if, after=after)
         if gate:
