@@ -142,6 +142,20 @@ def test_backup_and_restore_resumes_bit_identically(kit, tmp_path):
     assert run(backup()) == run()
 
 
+def test_keras_2_resumes_from_a_saved_model(tmp_path):
+    kit = Kit(2)
+    model = rewritten(kit)
+    fit(model, [X, BROKEN, X * 2])
+    model.save(str(tmp_path))
+    loaded = kit.keras.models.load_model(str(tmp_path))
+    scaler = kit.rewrite_model(loaded, RULE)
+    loaded.load_weights(str(tmp_path))
+    for one in (model, loaded):
+        fit(one, [X * 3, X])
+    assert state(loaded) == state(model)
+    assert (scaler.report().steps, scaler.report().scale) == (5, 16)
+
+
 def test_export_serves(kit, tmp_path):
     model = rewritten(kit)
     model.train_on_batch(X, Y)

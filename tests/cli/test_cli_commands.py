@@ -13,9 +13,9 @@ import pytest
 from frameworks import HAS_ESTIMATOR
 
 import tf_lossscale as tfls
+from tf_lossscale._extras import packages_of
 from tf_lossscale.cli.main import main
 from tf_lossscale.config import preset_names
-from tf_lossscale.replay.extras import packages_of
 
 _PNG = b"\x89PNG"
 

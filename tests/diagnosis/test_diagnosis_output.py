@@ -44,7 +44,7 @@ def test_the_picture_names_each_layer_and_marks_the_findings(diagnosis, tmp_path
 
 def test_the_picture_says_how_to_get_matplotlib(diagnosis, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    with pytest.raises(ImportError, match=r"tf-lossscale\[plot\]"):
+    with pytest.raises(ImportError, match=r"pip install matplotlib$"):
         diagnosis.plot(tmp_path / "picture.png")
 
 

@@ -26,7 +26,7 @@ LAYERS = [
     {"config"},
     {"gradients"},
     {"rules"},
-    {"_tf"},
+    {"_tf", "_extras"},
 ]
 
 

@@ -67,3 +67,10 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_nothing_sends_users_to_an_index_for_this_package():
+    files = [*PAGES, *(ROOT / "tf_lossscale").rglob("*.py"), *(ROOT / "examples").glob("*.py")]
+    assert [
+        file.name for file in files if re.search(r"pip install \W?tf.lossscale", file.read_text())
+    ] == []

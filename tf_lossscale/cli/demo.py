@@ -14,8 +14,8 @@ import numpy as np
 import tensorflow as tf
 
 import tf_lossscale as tfls
+from tf_lossscale._extras import require
 from tf_lossscale.cli.table import format_scale, format_table
-from tf_lossscale.replay.extras import require
 from tf_lossscale.replay.picture import figure_for
 from tf_lossscale.replay.trace import FLOAT16_OVERFLOW
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tf_lossscale._extras import require
 from tf_lossscale.diagnosis.findings import Finding, power
 from tf_lossscale.diagnosis.layers import Row, row_name
 from tf_lossscale.diagnosis.magnitudes import EXPONENTS, LARGEST, SMALLEST, SMALLEST_NORMAL
@@ -33,15 +34,9 @@ def save(
     title: str,
 ) -> None:
     """Draws the picture into a file, whose name gives its format."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise ImportError(
-            f"The picture needs matplotlib, which did not load ({error}). Install it with: "
-            "pip install 'tf-lossscale[plot]'"
-        ) from error
+    make_figure = require("matplotlib.figure", "plot").Figure
     inches_a_row = min(max(5 / (len(rows) + 1), 0.13), 0.55, 40 / (len(rows) + 1))
-    figure = Figure(figsize=(9, 1.6 + inches_a_row * len(rows)), layout="constrained")
+    figure = make_figure(figsize=(9, 1.6 + inches_a_row * len(rows)), layout="constrained")
     axes = figure.subplots()
     edges = np.append(EXPONENTS, EXPONENTS[-1] + 1) + math.log2(scale)
     _draw_zones(axes, *_limits(rows, edges, scale))

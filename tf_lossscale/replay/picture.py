@@ -3,7 +3,7 @@
 import pathlib
 from typing import Any
 
-from tf_lossscale.replay.extras import require
+from tf_lossscale._extras import require
 
 _FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 

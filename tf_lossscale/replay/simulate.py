@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_lossscale._extras import require
 from tf_lossscale.config.settings import choose
-from tf_lossscale.replay.extras import require
 from tf_lossscale.replay.trace import Trace
 from tf_lossscale.rules import checks
 
