@@ -44,6 +44,10 @@ def rewritten(optimizer, loss):
     return tfls.v1.rewrite_graph(plain(optimizer, loss), 8.0, loss=loss).train_op
 
 
+def wrapped(optimizer, loss):
+    return plain(tfls.v1.LossScaleOptimizer(optimizer, 8.0), loss)
+
+
 def measured(optimizer, loss):
     grads = v1.gradients(loss, v1.trainable_variables(), colocate_gradients_with_ops=True)
     unscaled, stats = unscale_gradients(grads, 8.0)
@@ -56,7 +60,7 @@ def test_the_probe_sees_a_gradient_that_is_computed_elsewhere():
     assert weight_sized_transfers(lambda optimizer, loss: optimizer.minimize(loss))
 
 
-@pytest.mark.parametrize("entry", [measured, rewritten])
+@pytest.mark.parametrize("entry", [measured, wrapped, rewritten])
 def test_no_gradient_leaves_its_device(entry):
     assert weight_sized_transfers(entry) == []
     with pretend_gpu.visible("plug_in"):

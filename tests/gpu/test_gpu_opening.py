@@ -22,3 +22,10 @@ def test_the_probe_sees_every_start_of_the_runtime(openers):
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
 def test_measuring_and_serializing_open_no_device(openers, device):
     assert openers[f"measuring-{device}"] is None
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+@pytest.mark.parametrize("on_overflow", ["skip", "zero"])
+@pytest.mark.parametrize("entry", ["wrapper", "rewrite", "scaler"])
+def test_a_whole_step_opens_no_device(openers, entry, on_overflow, device):
+    assert openers[f"{entry}-{on_overflow}-{device}"] is None
