@@ -437,9 +437,7 @@ class LossScaler(tf.Module):
             prepare()
             agreed = self._agree(all_)
             zero = self.on_overflow == "zero"
-            done = skipping.run_or_skip(
-                all_, agreed.finite, variables, zero=zero, once_on_skip=announce
-            )
+            done = skipping.run_or_skip(all_, agreed.finite, zero=zero, once_on_skip=announce)
             updated = []
             if not update:
                 self._unrecorded.note(agreed.finite)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.ops import control_flow_ops, control_flow_util
@@ -18,19 +19,28 @@ def in_v1_control_flow(op: tf.Operation) -> bool:
     return in_v1_loop(op) or bool(control_flow_util.IsInCond(op))
 
 
-def v1_cond(
-    predicate: tf.Tensor, if_true: Callable[[], tf.Tensor], if_false: Callable[[], tf.Tensor]
-) -> tf.Tensor:
-    """The old kind of `tf.cond`, which TensorFlow offers only by a switch for the whole process."""
+def v1_cond(predicate: tf.Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """The old kind of `tf.cond`, which TensorFlow offers only by a switch for the whole process.
+
+    Each branch returns a tensor or a list of them. A result stays on its true branch's device.
+    """
     results = []
     with tf.name_scope("cond"):
+        # What a branch reads from outside waits for this tensor, and so for what the caller does.
+        predicate = tf.identity(predicate)
         sides = tf.raw_ops.Switch(data=predicate, pred=predicate)
         for side, branch in ((1, if_true), (0, if_false)):
             context = control_flow_ops.CondContext(predicate, tf.identity(sides[side]), side)
             context.Enter()
             try:
-                results += tf.nest.flatten(context.BuildCondBranch(branch)[1])
-                context.ExitResult(results[-1:])
+                structure, tensors = context.BuildCondBranch(branch)
+                context.ExitResult(tensors)
             finally:
                 context.Exit()
-        return tf.raw_ops.Merge(inputs=results).output
+            results.append(tensors)
+        merged = []
+        for true, false in zip(*results, strict=True):
+            with tf.device(true.device):
+                # The gradient of a `Merge` counts on this order.
+                merged.append(tf.raw_ops.Merge(inputs=[false, true]).output)
+    return tf.nest.pack_sequence_as(structure, merged)

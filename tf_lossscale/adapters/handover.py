@@ -17,6 +17,7 @@ import tensorflow as tf
 from tf_lossscale._tf.contexts import in_xla_context
 from tf_lossscale._tf.tapes import on_backward_pass, tape_is_recording
 from tf_lossscale.gradients.stats import GradientStats, largest
+from tf_lossscale.rules import Identity
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step import seeds
 from tf_lossscale.step.replicas import copies_of, local_replica
@@ -219,7 +220,7 @@ class Handover:
     def _unscale(self, grads: Any, notes: _Notes) -> tuple[Any, GradientStats]:
         """Unscales by the scale that the loss got, even if there has been an update since."""
         self._scaled.require(lambda loss: not loss.unused)
-        scale = None if self._scaler.scale_for(()) is None else notes.scale
+        scale = None if isinstance(self._scaler.rule, Identity) else notes.scale
         if scale is not None:
             _supersede(grads)
         return self._scaler.unscale(grads, notes.loss, scale=scale)

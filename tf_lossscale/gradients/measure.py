@@ -94,6 +94,11 @@ def check_gradients(grads: Any) -> GradientStats:
     return GradientStats.from_per_tensor_amax(_scan(leaves, _tensors(leaves), None)[1])
 
 
+def any_nan(tensors: list[tf.Tensor]) -> tf.Tensor:
+    """`check_gradients(tensors).has_nan`, without the ops that make the other stats."""
+    return tf.reduce_any(tf.math.is_nan(_scan(tensors, _tensors(tensors), None)[1]))
+
+
 def all_finite(grads: Any) -> tf.Tensor:
     """Whether every gradient is finite, as a scalar bool."""
     return check_gradients(grads).finite

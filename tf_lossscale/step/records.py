@@ -33,17 +33,21 @@ def names_of(number: int) -> tuple[str, ...]:
 
 def fit(vector: tf.Tensor, size: int) -> tf.Tensor:
     """The vector, cut or padded with zeros to `size`."""
-    if vector.shape == [size]:
-        return vector
+    count = vector.shape.num_elements()
+    if count is not None and count <= size:
+        return vector if count == size else tf.pad(vector, [[0, size - count]])
     return tf.concat([vector, tf.zeros([size], vector.dtype)], 0)[:size]
 
 
 def pack_kinds(per_tensor_amax: tf.Tensor) -> tf.Tensor:
     """Two bits for each gradient: finite, inf or NaN."""
-    bad = tf.cast(~tf.math.is_finite(per_tensor_amax), tf.int64)
-    kinds = bad + tf.cast(tf.math.is_nan(per_tensor_amax), tf.int64)
-    rows = tf.reshape(fit(kinds, KIND_WORDS * _KINDS_PER_WORD), [KIND_WORDS, _KINDS_PER_WORD])
-    return tf.reduce_sum(rows * 4 ** np.arange(_KINDS_PER_WORD, dtype=np.int64), axis=1)
+    # XLA runs this on every step, so only the words in use are computed.
+    count = per_tensor_amax.shape.num_elements()
+    words = min(-(-count // _KINDS_PER_WORD), KIND_WORDS) if count else KIND_WORDS
+    rows = tf.reshape(fit(per_tensor_amax, words * _KINDS_PER_WORD), [words, _KINDS_PER_WORD])
+    ones = 4 ** np.arange(_KINDS_PER_WORD, dtype=np.int64)
+    kinds = tf.where(tf.math.is_nan(rows), 2 * ones, ones)
+    return fit(tf.reduce_sum(tf.where(tf.math.is_finite(rows), 0 * ones, kinds), 1), KIND_WORDS)
 
 
 def unpack_kinds(words: np.ndarray) -> dict[int, str]:

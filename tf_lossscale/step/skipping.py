@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import math
 import weakref
@@ -13,7 +14,6 @@ import tensorflow as tf
 
 from tf_lossscale._tf.contexts import in_xla_context
 from tf_lossscale._tf.control_flow import v1_cond
-from tf_lossscale._tf.handles import is_ref
 from tf_lossscale.gradients.measure import check_gradients
 from tf_lossscale.gradients.stats import GradientStats
 from tf_lossscale.step.replicas import Findings, Replicas, load_of
@@ -83,6 +83,16 @@ def in_session() -> bool:
     return not tf.compat.v1.executing_eagerly_outside_functions()
 
 
+def cond(predicate: tf.Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """`tf.cond`, of the old kind in a Session's graph.
+
+    The new kind's branches are functions. Making one opens every GPU before the Session has
+    chosen its own, and a call draws its arguments to one device and cannot write a ref variable.
+    """
+    plain = tf.executing_eagerly() or tf.inside_function() or in_xla_context()
+    return (tf.cond if plain else v1_cond)(predicate, if_true, if_false)
+
+
 def values_of(grad: Any) -> Any:
     """The tensor that holds a dense or sparse gradient's numbers."""
     return grad.values if isinstance(grad, tf.IndexedSlices) else grad
@@ -150,12 +160,17 @@ def replace_unless(
     keep: tf.Tensor, grads: Sequence[Any], replace: Callable[[tf.Tensor], tf.Tensor]
 ) -> list[Any]:
     """The gradients, or else what `replace` makes of each one's numbers."""
+
+    def in_place(tensor: tf.Tensor) -> tf.Tensor:
+        with tf.device(tensor.device) if tensor.device else contextlib.nullcontext():
+            return replace(tensor)
+
     tensors = [values_of(grad) for grad in grads if grad is not None]
     if in_xla_context():
         chosen = [tf.where(keep, tensor, replace(tensor)) for tensor in tensors]
     else:
         # A branch hands the buffers on, where a select would copy them on every clean step.
-        chosen = tf.nest.flatten(tf.cond(keep, lambda: tensors, lambda: [*map(replace, tensors)]))
+        chosen = tf.nest.flatten(cond(keep, lambda: tensors, lambda: [*map(in_place, tensors)]))
     remaining = iter(chosen)
     return [map_values(lambda _: next(remaining), grad) for grad in grads]
 
@@ -203,7 +218,6 @@ def match(grads: list[Any], variables: list[Any]) -> list[Any]:
 def run_or_skip(
     replicas: Replicas,
     finite: tf.Tensor,
-    variables: Sequence[Any],
     *,
     zero: bool,
     once_on_skip: Callable[[], Any],
@@ -216,8 +230,6 @@ def run_or_skip(
     def skipped() -> tf.Tensor:
         return after([replicas.run(lambda step: after(step.on_skip())), once_on_skip()])
 
-    # The new kind of branch is a function, which cannot write a ref variable.
-    cond = v1_cond if any(is_ref(variable.dtype) for variable in variables) else tf.cond
     if not zero:
         return cond(finite, applied, skipped)
     ran = replicas.run(lambda step: after(step.apply(zero_unless(finite, step.grads))))

@@ -21,7 +21,7 @@ from tf_lossscale.rules import Rule, transition
 from tf_lossscale.step import seeds, servers
 from tf_lossscale.step.records import AMAX_RECORD_SIZE, fingerprint, fit, pack_kinds
 from tf_lossscale.step.replicas import copies_of
-from tf_lossscale.step.skipping import EARLIER_GRADIENT
+from tf_lossscale.step.skipping import EARLIER_GRADIENT, cond
 
 _eager_lock = threading.Lock()
 # A bfloat16 seed may round the scale up by half of this.
@@ -41,23 +41,24 @@ def update_op(
     `state` is a scaler's `ScalerState`. Returns the new scale, which waits for the assignments.
     """
 
-    def update(*, alone: bool) -> tf.Tensor:
+    def update(*, alone: bool, after: Sequence[tf.Tensor] = ()) -> tf.Tensor:
         copies, scales = _copies(state), []
         # Each replica's copy has a branch of its own, since one branch may not span devices.
         for copy in copies:
             with tf.device(copy.scale.device) if len(copies) > 1 else contextlib.nullcontext():
-                scales.append(_Update(rule, copy, stats, names, hold_on_bad_loss).run(alone=alone))
+                one = _Update(rule, copy, stats, names, hold_on_bad_loss, after)
+                scales.append(one.run(alone=alone))
         return _after(scales[1:], scales[0]) if scales[1:] else scales[0]
 
     if tf.executing_eagerly():
         with _eager_lock:
             return update(alone=True)
     # The state is read as late as can be, since others may move it during the backward pass.
-    with tf.control_dependencies([stats.finite, stats.loss_finite, stats.scale, stats.amax]):
-        if server := servers.server_of(state.scale):
-            with tf.control_dependencies([stats.per_tensor_amax]):
-                return servers.one_at_a_time(server, lambda: update(alone=True))
-        return update(alone=in_xla_context())
+    verdict = [stats.finite, stats.loss_finite, stats.scale, stats.amax]
+    if server := servers.server_of(state.scale):
+        with tf.control_dependencies([*verdict, stats.per_tensor_amax]):
+            return servers.one_at_a_time(server, lambda: update(alone=True))
+    return update(alone=in_xla_context(), after=verdict)
 
 
 def announce_skip(state: Any, *, unless: tf.Tensor | None = None) -> list[Any]:
@@ -78,7 +79,7 @@ class _Copy:
         }
 
     def read_rule_state(self) -> Any:
-        return self._state.rule_state_type(*(v.read_value() for v in self.rule_variables.values()))
+        return self._state.rule_state_type(*map(_read, self.rule_variables.values()))
 
     def __getattr__(self, name: str) -> tf.Variable:
         return copies_of(getattr(self._state, name))[self._replica]
@@ -88,6 +89,11 @@ def _copies(state: Any) -> list[_Copy]:
     # An export has one variable for all the replicas.
     count = 1 if in_save_context() else len(copies_of(state.scale))
     return [_Copy(state, replica) for replica in range(count)]
+
+
+def _read(variable: tf.Variable) -> tf.Tensor:
+    """`read_value`, less the `Identity` that it adds."""
+    return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
 
 
 def _assign(variable: tf.Variable, value: Any) -> Any:
@@ -124,28 +130,34 @@ class _Update:
         stats: GradientStats,
         names: Sequence[str],
         hold_on_bad_loss: bool,
+        after: Sequence[tf.Tensor],
     ) -> None:
         self._rule, self._state, self._stats, self._names = rule, state, stats, names
         self._hold_on_bad_loss = hold_on_bad_loss
         self._names_id = fingerprint(names)
         self._bounds = transition.usable_bounds(rule)
-        self._stored = state.read_rule_state()
+        one = tf.constant(1, tf.int64)
+        # Only the ops that touch the state wait. Constants that waited could not be merged.
+        with _waiting_for(after):
+            self._stored = state.read_rule_state()
+            self._counted = _add(state.steps, one)
         self._old = self._stored._replace(
             scale=transition.bounded(self._bounds, self._stored.scale, 1.0)
         )
 
     def run(self, *, alone: bool) -> tf.Tensor:
         """Builds the update. `alone` says that no other can run at the same time."""
-        state = self._state
-        counted = _add(state.steps, 1)
         low, high = self._bounds
-        # A Session orders nothing by itself: every read above has to precede every write.
-        with _waiting_for([counted, self._stored]):
-            if alone or low == high:
+        if alone or low == high:
+            with self._after_reading():
                 scale = self._clean_or_skipped(self._propose)
-            else:
-                scale = self._routine_or_not()
+        else:
+            scale = self._routine_or_not()
         return _after(self._note_sizes(), scale)
+
+    def _after_reading(self) -> Any:
+        """A Session orders nothing by itself: every read has to precede every write."""
+        return _waiting_for([self._counted, self._stored])
 
     def _propose(self) -> Any:
         return transition.typed_like(self._rule.on_finite(self._old, self._stats.amax), self._old)
@@ -154,7 +166,7 @@ class _Update:
         def clean() -> tf.Tensor:
             return self._put_in_force(transition.in_force(self._rule, propose(), self._old), 0)
 
-        return tf.cond(self._stats.finite, clean, self._skipped)
+        return cond(self._stats.finite, clean, self._skipped)
 
     def _routine_or_not(self) -> tf.Tensor:
         """A routine step is clean, leaves the scale alone, and adds 0 or 1 to each count."""
@@ -183,7 +195,8 @@ class _Update:
             ]
             return _after([writes, _assign(self._state.fruitless_skips, 0)], self._old.scale)
 
-        return tf.cond(is_routine, routine, lambda: self._clean_or_skipped(lambda: proposed))
+        with self._after_reading():
+            return cond(is_routine, routine, lambda: self._clean_or_skipped(lambda: proposed))
 
     def _put_in_force(self, new: Any, fruitless: Any) -> tf.Tensor:
         writes = list(map(_assign, self._state.rule_variables.values(), new))
@@ -193,7 +206,7 @@ class _Update:
         state, stats, old = self._state, self._stats, self._old
         record = [
             _add(state.skipped_steps, 1),
-            _assign(state.last_skip_step, state.steps.read_value()),
+            _assign(state.last_skip_step, _read(state.steps)),
             _assign(state.last_skip_loss_finite, stats.loss_finite),
             _assign(state.last_skip_kinds, pack_kinds(stats.per_tensor_amax)),
             _assign(state.last_skip_names, self._names_id),
@@ -203,7 +216,7 @@ class _Update:
 
         def back_off() -> tf.Tensor:
             new = transition.after_overflow(self._rule, old, self._capped_scale())
-            fruitless = state.fruitless_skips.read_value() + 1
+            fruitless = _read(state.fruitless_skips) + 1
             lowered = new.scale < old.scale
             return self._put_in_force(new, tf.where(lowered, tf.zeros_like(fruitless), fruitless))
 
@@ -212,7 +225,7 @@ class _Update:
             answered = blamed & late & seeds.was_read(stats.scale)
             return _after(_add(state.fruitless_skips, tf.cast(~answered, tf.int64)), old.scale)
 
-        return _after(record, tf.cond(blamed & ~late, back_off, hold))
+        return _after(record, cond(blamed & ~late, back_off, hold))
 
     def _is_late(self) -> tf.Tensor:
         """Whether the scale has been lowered since this step read it."""

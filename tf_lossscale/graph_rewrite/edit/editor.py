@@ -173,7 +173,7 @@ class _Editor:
         joint = {region: group for group in frame.zeroed_together for region in group}
         waiting: dict[Region, ScaledPass] = {}
         for region in frame.passes:
-            waiting[region] = ScaledPass(frame.body, region, scale)
+            waiting[region] = ScaledPass(frame, region, scale)
             self._measured[region] = Measured(waiting[region].stats)
             group = joint.get(region, (region,))
             # One pass's gradient may seed the next, which has to multiply what is handed over.

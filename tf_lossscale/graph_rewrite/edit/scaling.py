@@ -7,17 +7,24 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
-from tf_lossscale._tf.ops import replace_tensor, set_input
+from tf_lossscale._tf.ops import add_control_inputs, replace_tensor, set_input
 from tf_lossscale.gradients import cast_folding
-from tf_lossscale.gradients.measure import check_gradients, unscale_gradients
+from tf_lossscale.gradients.measure import any_nan, check_gradients, unscale_gradients
 from tf_lossscale.gradients.stats import GradientStats
+from tf_lossscale.graph_rewrite.decide.frames import Frame
 from tf_lossscale.graph_rewrite.edit.fetchable import keep_true_size
 from tf_lossscale.graph_rewrite.find.regions import Region
 from tf_lossscale.graph_rewrite.view import op_kinds
 from tf_lossscale.graph_rewrite.view.facts import HALVES
-from tf_lossscale.graph_rewrite.view.graph import Body, Edge, Value
+from tf_lossscale.graph_rewrite.view.graph import Edge, Node, Value, reach
 from tf_lossscale.step import seeds
 from tf_lossscale.step.skipping import zero_unless
+
+# What optimizers and clipping are made of. None of these fails on inf or NaN, or has an effect.
+_ARITHMETIC = frozenset(
+    """Abs Add AddN AddV2 Cast DivNoNan Greater Identity IsFinite L2Loss Max Maximum Mean Minimum
+    Mul Neg Pack Pow RealDiv Reshape Rsqrt SelectV2 Sign Sqrt Square Sub Sum""".split()  # noqa: SIM905
+)
 
 
 class ScaledPass:
@@ -27,8 +34,9 @@ class ScaledPass:
         stats: What was measured, with an entry for each exit.
     """
 
-    def __init__(self, body: Body, region: Region, scale: tf.Tensor | None) -> None:
-        self._body, self._region, self._end = body, region, region.end
+    def __init__(self, frame: Frame, region: Region, scale: tf.Tensor | None) -> None:
+        body = frame.body
+        self._frame, self._body, self._region, self._end = frame, body, region, region.end
         self._current: dict[Value, tf.Tensor] = {}
         self._unscaled: dict[Value, tf.Tensor] = {}
         if scale is not None:
@@ -46,7 +54,10 @@ class ScaledPass:
         self.stats = self._measure(scale)
 
     def hand_over(self, finite: tf.Tensor) -> None:
-        """Gives all that read the pass's gradients the true-size ones, or zeros on overflow."""
+        """Gives all that read the pass's gradients the true-size ones, or zeros on overflow.
+
+        Zeros cost several ops for each gradient, and are left out where nothing could tell.
+        """
         body, exits = self._body, self._region.exits
         late = {
             value: [
@@ -56,17 +67,50 @@ class ScaledPass:
             for value, exit_ in exits.items()
             if not exit_.is_given
         }
-        checked: dict[Value, tf.Tensor] = {}
-        for device, values in _by_device(v for v in late if late[v] or v in body.outputs).items():
-            with tf.device(device):
-                zeroed = zero_unless(finite, [self._unscaled[value] for value in values])
-            checked.update(zip(values, zeroed, strict=True))
+        checked = {v: self._unscaled[v] for v in late if late[v] or v in body.outputs}
+        readers = dict.fromkeys(node for edges in late.values() for node, _ in edges)
+        if checked.keys().isdisjoint(body.outputs) and self._ends_in_guards(readers):
+            # What an optimizer computed any sooner would only wait in memory for the verdict.
+            for node in readers:
+                add_control_inputs(node.op, [finite.op])
+        else:
+            for device, values in _by_device(checked).items():
+                with tf.device(device):
+                    zeroed = zero_unless(finite, [checked[value] for value in values])
+                checked.update(zip(values, zeroed, strict=True))
         for value, tensor in checked.items():
             tensor.set_shape(value.tensor.shape)
             _feed(late[value], tensor)
         for at, value in enumerate(body.outputs):
             if value in checked:
                 body.graph.outputs[at] = checked[value]
+
+    def _ends_in_guards(self, readers: Iterable[Node]) -> bool:
+        """Whether all that follows is plain arithmetic, and writes that an overflow holds back."""
+        if not self._body.graph.building_function:  # A Session may fetch any tensor.
+            return False
+        guards, outputs = self._frame.guards, set(self._body.outputs)
+        guarded = {
+            (node, variable)
+            for variable, guard in guards.items()
+            if self._region in guard.passes and not (guard.early or guard.mends)
+            for node in guard.writes
+        }
+
+        def is_harmless(node: Node) -> bool:
+            if node.type in _ARITHMETIC:
+                numbers = all(one.numeric or one.dtype == tf.bool for one in node.outputs)
+                return numbers and outputs.isdisjoint(node.outputs)
+            written = self._frame.written.get(node, ())
+            return (
+                not node.outputs
+                and op_kinds.VARIABLE_WRITES.fullmatch(node.type) is not None
+                and all((node, variable) in guarded for variable in written)
+                and len({guards[variable].passes for variable in written}) == 1
+            )
+
+        following = reach(readers, lambda node: [n for v in node.outputs for n, _ in v.consumers])
+        return all(map(is_harmless, following))
 
     def _bystanders(self, value: Value) -> list[Edge]:
         """Summaries are no part of a Session's step, and a histogram of NaN is an error."""
@@ -115,7 +159,7 @@ class ScaledPass:
             stats = GradientStats.from_per_tensor_amax(tf.gather(amaxes, order))
         if region.probes:
             with tf.device(region.probes[0].node.op.device):
-                spoilt = check_gradients([value.tensor for value in region.probes]).has_nan
+                spoilt = any_nan([value.tensor for value in region.probes])
                 stats = stats._replace(loss_finite=~spoilt)
         return stats if scale is None else stats._replace(scale=scale)
 
