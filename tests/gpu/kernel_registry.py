@@ -59,6 +59,22 @@ def _live(ends):
     return live
 
 
+def _dead(ops):
+    """The ops in the false branches of the old kind of `cond`."""
+    dead = set()
+    for op in sorted(ops, key=lambda op: op._id):
+        inputs = [t.op in dead or (t.op.type == "Switch" and t.value_index == 0) for t in op.inputs]
+        if all(inputs) if op.type == "Merge" else any(inputs) or dead & set(op.control_inputs):
+            dead.add(op)
+    return dead
+
+
+def _source(tensor):
+    """Grappler removes an `Identity` that waits for nothing."""
+    op = tensor.op
+    return _source(op.inputs[0]) if op.type == "Identity" and not op.control_inputs else tensor
+
+
 @dataclasses.dataclass
 class Audit:
     """What a step would do off the GPU.
@@ -78,16 +94,18 @@ class Audit:
 
 def audit(graph, ends=None):
     """Audits all that `ends` wait for: by default, a function's results and effects."""
-    found = Audit()
+    found, copied = Audit(), set()
     library = {f.signature.name: f for f in graph.as_graph_def().library.function}
 
-    def walk(ops, taken):
+    def walk(ops, called):
+        dead = _dead(ops)
         for op in ops:
+            taken = called and op not in dead
             if op.type != "Placeholder" and _kernel(op) is None:
                 found.without_kernel.append(op.type)
             for tensor in op.outputs if op.type != "Const" else ():
                 if tensor.dtype not in (tf.resource, tf.string):
-                    note_copies(tensor, ops, taken)
+                    note_copies(tensor, ops, ops - dead if taken else set())
             for key, attribute in op.node_def.attr.items():
                 callee = library[attribute.func.name] if attribute.HasField("func") else None
                 if callee is not None and not callee.attr["_XlaMustCompile"].b:
@@ -95,22 +113,23 @@ def audit(graph, ends=None):
                         body = function_def_to_graph.function_def_to_graph(callee)
                     walk(_live(_ends(body)), taken and key != "else_branch")
 
-    def note_copies(tensor, ops, taken):
-        op = tensor.op
-        made_on_host = _on_host(op, op.op_def.output_arg, tensor.value_index, tensor.dtype)
-        read_on_host = {
-            _on_host(reader, reader.op_def.input_arg, position, tensor.dtype)
+    def note_copies(tensor, ops, running):
+        made_on_host = _on_host(tensor.op, tensor.op.op_def.output_arg, tensor.value_index, tensor.dtype)
+        across = {
+            reader
             for reader in ops.intersection(tensor.consumers())
             for position, read in enumerate(reader.inputs)
             # A branch's arguments go where its own ops want them.
             if read is tensor and (position == 0 or reader.type not in _BRANCHES)
+            if _on_host(reader, reader.op_def.input_arg, position, tensor.dtype) != made_on_host
         }
-        if not made_on_host and True in read_on_host:
+        if across and not made_on_host:
             size = tensor.shape.num_elements()
             found.largest_copy = max(found.largest_copy, float("inf") if size is None else size)
-            found.to_host += [tensor.name] * taken
-        if made_on_host and False in read_on_host:
-            found.to_device += [tensor.name] * taken
+        copies, source = found.to_device if made_on_host else found.to_host, _source(tensor)
+        if across & running and source.ref() not in copied:
+            copied.add(source.ref())
+            copies.append(source.name)
 
     walk(_live(_ends(graph) if ends is None else ends), True)
     return found

@@ -34,9 +34,11 @@ def names_of(number: int) -> tuple[str, ...]:
 def fit(vector: tf.Tensor, size: int) -> tf.Tensor:
     """The vector, cut or padded with zeros to `size`."""
     count = vector.shape.num_elements()
-    if count is not None and count <= size:
-        return vector if count == size else tf.pad(vector, [[0, size - count]])
-    return tf.concat([vector, tf.zeros([size], vector.dtype)], 0)[:size]
+    if count is not None and count >= size:
+        return vector if count == size else vector[:size]
+    # Not `tf.pad`, which has no GPU kernel for int64.
+    padded = tf.concat([vector, tf.zeros([size - (count or 0)], vector.dtype)], 0)
+    return padded[:size] if count is None else padded
 
 
 def pack_kinds(per_tensor_amax: tf.Tensor) -> tf.Tensor:

@@ -248,9 +248,12 @@ class _Update:
         # Only the entries that have a name are ever shown, so the rest can stay as they are.
         named = sum(name != EARLIER_GRADIENT for name in self._names)
         size = min(max(stats.per_tensor_amax.shape.num_elements() or 1, named), AMAX_RECORD_SIZE)
-        return [
-            _assign(state.last_scale, used),
-            _assign(state.last_amax, stats.amax),
-            _assign_start(state.last_amaxes, fit(stats.per_tensor_amax, size)),
-            _assign(state.last_names, self._names_id),
-        ]
+        names_id = tf.constant(self._names_id, tf.int64)
+        amaxes = _assign_start(state.last_amaxes, fit(stats.per_tensor_amax, size))
+        with _waiting_for([self._counted]):
+            return [
+                amaxes,
+                _assign(state.last_scale, used),
+                _assign(state.last_amax, stats.amax),
+                _assign(state.last_names, names_id),
+            ]

@@ -20,12 +20,6 @@ from tf_lossscale.graph_rewrite.view.graph import Edge, Node, Value, reach
 from tf_lossscale.step import seeds
 from tf_lossscale.step.skipping import zero_unless
 
-# What optimizers and clipping are made of. None of these fails on inf or NaN, or has an effect.
-_ARITHMETIC = frozenset(
-    """Abs Add AddN AddV2 Cast DivNoNan Greater Identity IsFinite L2Loss Max Maximum Mean Minimum
-    Mul Neg Pack Pow RealDiv Reshape Rsqrt SelectV2 Sign Sqrt Square Sub Sum""".split()  # noqa: SIM905
-)
-
 
 class ScaledPass:
     """Making one edits the pass. Its gradients reach their readers only through `hand_over`.
@@ -98,7 +92,7 @@ class ScaledPass:
         }
 
         def is_harmless(node: Node) -> bool:
-            if node.type in _ARITHMETIC:
+            if node.type in op_kinds.ARITHMETIC:
                 numbers = all(one.numeric or one.dtype == tf.bool for one in node.outputs)
                 return numbers and outputs.isdisjoint(node.outputs)
             written = self._frame.written.get(node, ())

@@ -25,6 +25,40 @@ SHAPE_ONLY = frozenset(
     }
 )
 
+#: What optimizers and clipping are made of. None of these fails on inf or NaN, or has an effect.
+ARITHMETIC = frozenset(
+    {
+        "Abs",
+        "Add",
+        "AddN",
+        "AddV2",
+        "Cast",
+        "DivNoNan",
+        "Greater",
+        "Identity",
+        "IdentityN",
+        "IsFinite",
+        "L2Loss",
+        "Max",
+        "Maximum",
+        "Mean",
+        "Minimum",
+        "Mul",
+        "Neg",
+        "Pack",
+        "Pow",
+        "RealDiv",
+        "Reshape",
+        "Rsqrt",
+        "SelectV2",
+        "Sign",
+        "Sqrt",
+        "Square",
+        "Sub",
+        "Sum",
+    }
+)
+
 #: The outputs are zero or empty, and so right at any scale.
 ZEROS = frozenset(
     {
