@@ -114,7 +114,9 @@ def audit(graph, ends=None):
                     walk(_live(_ends(body)), taken and key != "else_branch")
 
     def note_copies(tensor, ops, running):
-        made_on_host = _on_host(tensor.op, tensor.op.op_def.output_arg, tensor.value_index, tensor.dtype)
+        made_on_host = _on_host(
+            tensor.op, tensor.op.op_def.output_arg, tensor.value_index, tensor.dtype
+        )
         across = {
             reader
             for reader in ops.intersection(tensor.consumers())
