@@ -21,8 +21,14 @@ AVAILABLE = {
 }
 
 
-# The README's one line is about a step that the reader has already.
-GIVEN = {"train_step": lambda: None}
+def given(page):
+    """The README's lines are about a step, a model and a batch that the reader has already."""
+    if page.name != "README.md":
+        return {}
+    model = tf.keras.Sequential([tf.keras.Input([1]), tf.keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    steps = {"train_step": lambda: None, "model_fn": lambda features, mode: None}
+    return {"model": model, "x": tf.ones([2, 1]), "y": tf.ones([2, 1]), **steps}
 
 
 def program(page):
@@ -44,7 +50,7 @@ def test_code_runs(page, tmp_path, monkeypatch):
     script = tmp_path / f"{page.stem}_page.py"
     script.write_text(program(page))  # AutoGraph reads the source from a file.
     try:
-        runpy.run_path(str(script), GIVEN, run_name="__main__")
+        runpy.run_path(str(script), given(page), run_name="__main__")
     finally:
         tfls.disable_graph_rewrite()
         tf.keras.mixed_precision.set_global_policy("float32")
