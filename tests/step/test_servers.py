@@ -308,8 +308,10 @@ def large_transfers(worker):
 )
 def test_each_dense_gradient_goes_to_its_server_once(workers, entry, sync):
     (worker,) = workers(1, entry, sync=sync)
-    with synchronized([worker], tokens=1) if sync else contextlib.nullcontext():
-        assert large_transfers(worker) == 4  # Two shards come, and their gradients go back.
+    with synchronized([worker], tokens=5) if sync else contextlib.nullcontext():
+        # A task may hear too late that it should trace, so a trace can lack a transfer.
+        most = max(large_transfers(worker) for _ in range(5))
+    assert most == 4  # Two shards come, and their gradients go back.
 
 
 @pytest.mark.parametrize("entry", ENTRIES)

@@ -57,6 +57,11 @@ class Accumulators:
         # Workers that run ahead of the chief can add as many gradients again as it asks for.
         return 2 * int(tf.get_static_value(self._takes[0].inputs[1]))
 
+    def local_steps(self) -> list[Any]:
+        """The worker's notes of its round. If a skip held one back, its next push would be late."""
+        counts = (_count_behind(push.inputs[1]) for push in self.pushes)
+        return list({id(count): count for count in counts if count is not None}.values())
+
     def skip_unless(
         self, applied: tf.Tensor, update: tf.Operation, global_step: Any, on_overflow: str
     ) -> None:
@@ -93,11 +98,17 @@ class Accumulators:
         return next((op for op in enqueues if not ancestors([op]).isdisjoint(self._takes)), None)
 
 
+def _count_behind(tensor: tf.Tensor) -> Any:
+    """The integer variable that a tensor is read from, or `None`."""
+    read, collection = ancestors([tensor.op], control=False), tensor.graph.get_collection
+    variables = (*collection("variables"), *collection("local_variables"))
+    return next((v for v in variables if v.dtype.is_integer and v.op in read), None)
+
+
 def step_in_tokens(enqueue: tf.Operation) -> Any:
     """The variable that the optimizer was given as `global_step`, which its tokens carry."""
-    read = ancestors([enqueue.inputs[1].op], control=False)
-    counts = (v for v in enqueue.graph.get_collection("variables") if v.dtype.is_integer)
-    return next((v for v in counts if v.op in read), tf.compat.v1.train.get_global_step())
+    step = _count_behind(enqueue.inputs[1])
+    return tf.compat.v1.train.get_global_step() if step is None else step
 
 
 def _write_only_if(condition: tf.Tensor, last: tf.Operation, global_step: tf.Tensor) -> None:

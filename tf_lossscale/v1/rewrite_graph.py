@@ -87,6 +87,8 @@ def rewrite_graph(
     accumulators = Accumulators([op])
     end_of_round = accumulators.token_enqueue()
     with graph.as_default():
+        if end_of_round:
+            advance = [rewriter.advanced_variables(advance), accumulators.local_steps()]
         analysis = rewriter.analyse(
             graph,
             rewriter.Listed(protect, advance),
