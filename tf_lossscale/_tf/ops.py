@@ -45,6 +45,15 @@ def extend_loop(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor
     return list(op.outputs[count:])
 
 
+def make_op(kind: str, inputs: Sequence[tf.Tensor]) -> tf.Operation:
+    """An op whose only argument is this list, without the slow checks of `tf.raw_ops`."""
+    attributes = {
+        "N": tf.compat.v1.AttrValue(i=len(inputs)),
+        "T": tf.compat.v1.AttrValue(type=inputs[0].dtype.as_datatype_enum),
+    }
+    return inputs[0].graph._create_op_internal(kind, list(inputs), attrs=attributes)
+
+
 def copy_op(
     op: tf.Operation,
     kind: str,

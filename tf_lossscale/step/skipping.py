@@ -14,12 +14,14 @@ import tensorflow as tf
 
 from tf_lossscale._tf.contexts import in_xla_context
 from tf_lossscale._tf.control_flow import v1_cond
+from tf_lossscale.gradients import backend, fused
 from tf_lossscale.gradients.measure import check_gradients
 from tf_lossscale.gradients.stats import GradientStats
 from tf_lossscale.step.replicas import Findings, Replicas, load_of
 
 EARLIER_GRADIENT = "(an earlier gradient)"
 _VOUCHER = "_tfls_measured_by"
+_FEWEST_VALUES_PER_TASK = 1 << 14
 
 
 @dataclasses.dataclass(eq=False)
@@ -156,13 +158,17 @@ def examine(grads: list[Any], stats: GradientStats) -> Findings:
     return Findings(merged, load)
 
 
+def _beside(tensor: tf.Tensor) -> contextlib.AbstractContextManager[Any]:
+    return tf.device(tensor.device) if tensor.device else contextlib.nullcontext()
+
+
 def replace_unless(
     keep: tf.Tensor, grads: Sequence[Any], replace: Callable[[tf.Tensor], tf.Tensor]
 ) -> list[Any]:
     """The gradients, or else what `replace` makes of each one's numbers."""
 
     def in_place(tensor: tf.Tensor) -> tf.Tensor:
-        with tf.device(tensor.device) if tensor.device else contextlib.nullcontext():
+        with _beside(tensor):
             return replace(tensor)
 
     tensors = [values_of(grad) for grad in grads if grad is not None]
@@ -178,6 +184,29 @@ def replace_unless(
 def zero_unless(keep: tf.Tensor, grads: Sequence[Any]) -> list[Any]:
     """The gradients, or zeros. Zeros are selected, never multiplied in, as inf * 0 is NaN."""
     return replace_unless(keep, grads, lambda tensor: tf.raw_ops.ZerosLike(x=tensor))
+
+
+def as_separate_tasks(grads: list[Any]) -> list[Any]:
+    """The gradients, with each large one behind an op that only hands its buffer on.
+
+    The kernel's gradients are all ready at once, so the executor would start on every weight's
+    update before it ends the first, and hold the temporaries of all. These ops each get a task.
+    """
+
+    def is_large(tensor: tf.Tensor) -> bool:
+        return (tensor.shape.num_elements() or 0) >= _FEWEST_VALUES_PER_TASK
+
+    def hand_on(tensor: tf.Tensor) -> tf.Tensor:
+        # Keras's all-reduce refuses a mix of tensors from inside and outside a branch.
+        with _beside(tensor):
+            return tf.raw_ops.Snapshot(input=tensor) if is_large(tensor) else tf.identity(tensor)
+
+    worthwhile = (
+        tf.inside_function()
+        and any(is_large(values_of(grad)) for grad in grads if grad is not None)
+        and backend.implementation() is fused
+    )
+    return [map_values(hand_on, grad) for grad in grads] if worthwhile else grads
 
 
 def after(results: Any) -> tf.Tensor:
@@ -225,7 +254,7 @@ def run_or_skip(
     """Takes the same branch on every replica, and gives a tensor that waits for it."""
 
     def applied() -> tf.Tensor:
-        return after(replicas.run(lambda step: after(step.apply(step.grads))))
+        return after(replicas.run(lambda step: after(step.apply(as_separate_tasks(step.grads)))))
 
     def skipped() -> tf.Tensor:
         return after([replicas.run(lambda step: after(step.on_skip())), once_on_skip()])

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_lossscale._tf.ops import (
     add_control_inputs,
+    make_op,
     replace_control,
     replace_tensor,
     set_attributes,
@@ -35,7 +36,7 @@ class Gate:
 
     def join(self, ops: Iterable[tf.Operation]) -> tf.Operation:
         """An op that runs once these have run or been passed over."""
-        merge = tf.raw_ops.Merge(inputs=self._pivots).output.op
+        merge = make_op("Merge", self._pivots)
         add_control_inputs(merge, ops)
         return merge
 

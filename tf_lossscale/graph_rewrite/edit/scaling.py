@@ -18,7 +18,7 @@ from tf_lossscale.graph_rewrite.view import op_kinds
 from tf_lossscale.graph_rewrite.view.facts import HALVES
 from tf_lossscale.graph_rewrite.view.graph import Edge, Node, Value, reach
 from tf_lossscale.step import seeds
-from tf_lossscale.step.skipping import zero_unless
+from tf_lossscale.step.skipping import as_separate_tasks, zero_unless
 
 
 class ScaledPass:
@@ -65,6 +65,8 @@ class ScaledPass:
         readers = dict.fromkeys(node for edges in late.values() for node, _ in edges)
         if checked.keys().isdisjoint(body.outputs) and self._ends_in_guards(readers):
             # What an optimizer computed any sooner would only wait in memory for the verdict.
+            with tf.control_dependencies([finite]):
+                checked.update(zip(checked, as_separate_tasks([*checked.values()]), strict=True))
             for node in readers:
                 add_control_inputs(node.op, [finite.op])
         else:
