@@ -9,7 +9,7 @@ import tensorflow as tf
 from frameworks import needs_estimator
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-CLASSIFIERS = ["custom_loop", "compiled_step", "keras_fit", "estimator"]
+CLASSIFIERS = ["custom_loop", "compiled_step", "keras_fit", "estimator", "estimator_float32"]
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def test_no_example_is_left_out():
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(one, marks=needs_estimator if one == "estimator" else ()) for one in CLASSIFIERS],
+    [pytest.param(one, marks=needs_estimator if "estimator" in one else ()) for one in CLASSIFIERS],
 )
 def test_classifier_learns_the_digits(run, name):
     assert float(re.search(r"Test accuracy: (\S+)", run(name))[1]) > 0.85
