@@ -1,7 +1,7 @@
 """The chief or a worker of an Estimator's cluster: `ENTRY` and then each batch's gradient.
 
-A last gradient of "forever" repeats the one before. The chief takes its last step, and saves,
-only when the test has made the file "finish".
+An `ENTRY` may start with "synchronous". A last gradient of "forever" repeats the one before. The
+chief takes its last step, and saves, only when the test has made the file "finish".
 """
 
 import time
@@ -13,6 +13,7 @@ import tf_lossscale as tfls
 
 v1 = tf.compat.v1
 ENTRY, *BATCHES = ARGUMENTS
+SYNCHRONOUS, WRAPPER = ENTRY.startswith("synchronous"), ENTRY.endswith("wrapper")
 
 
 def model_fn(features, mode):
@@ -21,10 +22,13 @@ def model_fn(features, mode):
     loss = tf.reduce_sum(tf.cast(tf.cast(weights, tf.float16) * 0, tf.float32))
     loss += tf.reduce_sum((weights - tf.stop_gradient(weights)) * features)
     optimizer = v1.train.GradientDescentOptimizer(1.0, use_locking=True)
-    if ENTRY == "wrapper":
+    if SYNCHRONOUS:
+        optimizer = v1.train.SyncReplicasOptimizer(optimizer, 3)
+    if WRAPPER:
         optimizer = tfls.v1.LossScaleOptimizer(optimizer)
     train_op = optimizer.minimize(loss, v1.train.get_global_step())
-    return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
+    hooks = [optimizer.make_session_run_hook(JOB == "chief", 0)] if SYNCHRONOUS else []
+    return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op, training_hooks=hooks)
 
 
 def input_fn():
@@ -35,6 +39,9 @@ def input_fn():
 
 class Telling(v1.train.SessionRunHook):
     steps = 0
+
+    def after_create_session(self, session, coord):
+        tell("ready")
 
     def after_run(self, context, values):
         self.steps += 1
@@ -47,8 +54,15 @@ class Telling(v1.train.SessionRunHook):
             time.sleep(0.1)
 
 
+class TellingOfSave(v1.train.CheckpointSaverListener):
+    def end(self, session, global_step_value):
+        tell("saved")
+
+
 server = tf.distribute.Server(CONFIG["cluster"], JOB, INDEX, "grpc")
-rewritten = model_fn if ENTRY == "wrapper" else tfls.v1.rewrite_model_fn(model_fn)
+rewritten = model_fn if WRAPPER else tfls.v1.rewrite_model_fn(model_fn)
 config = tf.estimator.RunConfig(str(DIRECTORY / "model"), checkpoint_save_graph_def=False)
-tf.estimator.Estimator(rewritten, config=config).train(input_fn, [Telling()])
+tf.estimator.Estimator(rewritten, config=config).train(
+    input_fn, [Telling()], saving_listeners=[TellingOfSave()]
+)
 tell("done")

@@ -34,3 +34,23 @@ def test_cluster_trains_past_one_workers_bad_batches_and_anothers_death(entry, t
     known = 5 + 20 + 10 + cluster.told("victim")["steps"]
     counts = [saved("loss_scaler/steps"), saved("global_step"), *(10 - saved("w"))]
     assert set(counts) <= {known, known + 1}
+
+
+@needs_estimator
+@pytest.mark.parametrize("entry", ["synchronous wrapper", "synchronous rewrite"])
+def test_synchronous_cluster_goes_on_after_every_worker_overflows(entry, tmp_path):
+    (tmp_path / "finish").touch()
+    with Cluster(tmp_path, chief=1, ps=1, worker=2) as cluster:
+        cluster.start("ps", "cluster_member.py", job="ps")
+        script = ("cluster_estimator.py", entry, "3e38", "3e38")
+        cluster.start("chief", *script, *["3"] * 8, job="chief")
+        cluster.wait_for("chief", "ready")
+        for index in range(2):
+            cluster.start(f"worker {index}", *script, "3", "forever", job="worker", index=index)
+        # TensorFlow then waits two minutes for the round that nobody finishes.
+        cluster.wait_for("chief", "saved")
+    saved = tf.train.load_checkpoint(str(tmp_path / "model")).get_tensor
+    assert saved("loss_scaler/skipped_steps") == 6
+    # Six of the gradients were zeros, and each of the others moved the weights by 3 / 3.
+    assert saved("global_step") >= 10
+    assert saved("w").tolist() == [6 - 3 * saved("global_step")] * 2
