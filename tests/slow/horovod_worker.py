@@ -10,6 +10,7 @@ import signal
 import sys
 import traceback
 import warnings
+from functools import partial
 from pathlib import Path
 
 import horovod.tensorflow as hvd
@@ -31,6 +32,7 @@ BATCHES = [
     [(0, 40_000), (0, 40_000)],
     [(0, 0), (0, 2**17)],
 ]
+TWO_PASSES = [BATCHES[at] for at in (0, 3, 0, 1)]
 
 
 def loss_of(weight, x):
@@ -39,9 +41,9 @@ def loss_of(weight, x):
     return tf.cast(tf.cast(moved, tf.float16), tf.float32) * x[0] + moved * x[1]
 
 
-def history(step, weight, scaler, session=None):
+def history(step, weight, scaler, session=None, batches=BATCHES):
     seen = []
-    for batch in BATCHES:
+    for batch in batches:
         step(np.float32(batch[hvd.rank()]))
         report = scaler.report(session)
         value = weight.numpy() if session is None else session.run(weight)
@@ -76,22 +78,24 @@ def rewritten_tape(compression, options=SHARED):
     return history(tfls.rewrite(step, scaler), weight, scaler)
 
 
-def in_session(order, compression):
+def in_session(order, rule=RULE, batches=BATCHES, **horovod):
     with tf.Graph().as_default():
         weight, x = v1.Variable(0.0), v1.placeholder(tf.float32, [2])
         optimizer = v1.train.GradientDescentOptimizer(1.0)
         if order == "outside":
-            optimizer = scaling = tfls.v1.LossScaleOptimizer(optimizer, RULE, **SHARED)
-        optimizer = hvd.DistributedOptimizer(optimizer, compression=compression)
+            optimizer = scaling = tfls.v1.LossScaleOptimizer(optimizer, rule, **SHARED)
+        optimizer = hvd.DistributedOptimizer(optimizer, **horovod)
         if order == "inside":
-            optimizer = scaling = tfls.v1.LossScaleOptimizer(optimizer, RULE, **SHARED)
+            optimizer = scaling = tfls.v1.LossScaleOptimizer(optimizer, rule, **SHARED)
         loss = loss_of(weight, x)
         train_op = optimizer.minimize(loss, var_list=[weight])
         if order == "rewrite":
-            scaling = tfls.v1.rewrite_graph(train_op, RULE, loss=loss, **SHARED)
+            scaling = tfls.v1.rewrite_graph(train_op, rule, loss=loss, **SHARED)
             train_op = scaling.train_op
         with v1.train.MonitoredSession() as session:
-            return history(lambda b: session.run(train_op, {x: b}), weight, scaling.scaler, session)
+            return history(
+                lambda b: session.run(train_op, {x: b}), weight, scaling.scaler, session, batches
+            )
 
 
 class Product(tf.keras.Model):
@@ -103,11 +107,11 @@ class Product(tf.keras.Model):
         return loss_of(self.weight, x[0])[None]
 
 
-def in_keras(order, compression, kind=tf.keras.optimizers.SGD):
+def in_keras(order, kind=tf.keras.optimizers.SGD, **horovod):
     model, optimizer = Product(), kind(1.0)
     if order == "outside":
         optimizer = tfls.tf_keras.LossScaleOptimizer(optimizer, RULE, **SHARED)
-    optimizer = hvd_keras.DistributedOptimizer(optimizer, compression=compression)
+    optimizer = hvd_keras.DistributedOptimizer(optimizer, **horovod)
     if order == "inside":
         optimizer = tfls.tf_keras.LossScaleOptimizer(optimizer, RULE, **SHARED)
     model.compile(optimizer, lambda _, output: output)
@@ -116,29 +120,29 @@ def in_keras(order, compression, kind=tf.keras.optimizers.SGD):
     )
 
 
-def rewritten_model(compression):
+def rewritten_model(rule=RULE, batches=BATCHES, **horovod):
     model = Product()
-    optimizer = hvd_keras.DistributedOptimizer(
-        tf.keras.optimizers.SGD(1.0), compression=compression
-    )
+    optimizer = hvd_keras.DistributedOptimizer(tf.keras.optimizers.SGD(1.0), **horovod)
     model.compile(optimizer, lambda _, output: output)
-    scaler = tfls.tf_keras.rewrite_model(model, RULE, **SHARED)
-    return history(lambda x: model.train_on_batch(x[None], x[:1]), model.weight, scaler)
+    scaler = tfls.tf_keras.rewrite_model(model, rule, **SHARED)
+    return history(
+        lambda x: model.train_on_batch(x[None], x[:1]), model.weight, scaler, batches=batches
+    )
 
 
 LEGACY = tf.keras.optimizers.legacy.SGD
 SETUPS = {
     "tape": tape,
-    "eager tape": lambda compression: tape(compression, eager=True),
-    "v1 inside": lambda compression: in_session("inside", compression),
-    "v1 outside": lambda compression: in_session("outside", compression),
-    "keras inside": lambda compression: in_keras("inside", compression),
-    "keras outside": lambda compression: in_keras("outside", compression),
-    "legacy keras inside": lambda compression: in_keras("inside", compression, LEGACY),
-    "legacy keras outside": lambda compression: in_keras("outside", compression, LEGACY),
+    "eager tape": partial(tape, eager=True),
+    "v1 inside": partial(in_session, "inside"),
+    "v1 outside": partial(in_session, "outside"),
+    "keras inside": partial(in_keras, "inside"),
+    "keras outside": partial(in_keras, "outside"),
+    "legacy keras inside": partial(in_keras, "inside", LEGACY),
+    "legacy keras outside": partial(in_keras, "outside", LEGACY),
     "rewrite": rewritten_tape,
     "keras rewrite": rewritten_model,
-    "v1 rewrite": lambda compression: in_session("rewrite", compression),
+    "v1 rewrite": partial(in_session, "rewrite"),
 }
 
 
@@ -149,21 +153,27 @@ def outcome(call):
         return "".join(traceback.format_exception(error))[-3000:]
 
 
-def without_a_shared_verdict():
+def warnings_of(call):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        tape(hvd.Compression.none, {})
+        call()
     return [str(one.message) for one in caught if one.category is RuntimeWarning]
 
 
 signal.alarm(500)  # A worker that waits for the other in vain ends itself.
 hvd.init()
 found = {
-    "no sum": without_a_shared_verdict(),
+    "no sum": warnings_of(lambda: tape(hvd.Compression.none, {})),
     "no sum, rewritten": outcome(lambda: rewritten_tape(hvd.Compression.none, {})),
 }
+for name in ("v1 inside", "keras inside"):
+    found[f"{name}, two passes"] = warnings_of(partial(SETUPS[name], backward_passes_per_step=2))
+for name in ("v1 outside", "v1 rewrite", "keras rewrite"):
+    restless = tfls.Backoff(initial_scale=64, growth_interval=1)
+    call = partial(SETUPS[name], rule=restless, batches=TWO_PASSES, backward_passes_per_step=2)
+    found[f"{name}, two passes"] = outcome(call)
 for name in sys.argv[2:] or SETUPS:
     for kind in ("none", "fp16"):
         compression = getattr(hvd.Compression, kind)
-        found[f"{name}, {kind}"] = outcome(lambda: SETUPS[name](compression))  # noqa: B023
+        found[f"{name}, {kind}"] = outcome(partial(SETUPS[name], compression=compression))
         Path(sys.argv[1], f"{hvd.rank()}.json").write_text(json.dumps(found))

@@ -1,7 +1,6 @@
 """Two real Horovod workers on 127.0.0.1: `make horovod`."""
 
 import json
-import math
 import subprocess
 import sys
 from pathlib import Path
@@ -46,12 +45,21 @@ def test_workers_skip_together_and_hold_the_same_weight_and_scale(found, setup):
 
 @pytest.mark.parametrize("setup", SETUPS)
 def test_overflow_in_float16_compression_reaches_no_weight(found, setup):
-    first, second = (own[f"{setup}, fp16"] for own in found)
-    assert first == second
-    assert first[:4] == FIRST_STEPS
-    assert all(math.isfinite(weight) for weight, _, _ in first)
-    # The last gradient does not fit in float16 at any of these scales.
-    assert first[-1][2] == first[-2][2] + 1
+    # Neither the sum of the fifth step nor the gradient of the last fits in float16.
+    for own in found:
+        assert own[f"{setup}, fp16"] == [*FIRST_STEPS, [-5, 16, 3], [-5, 8, 4]]
+
+
+@pytest.mark.parametrize("setup", ["v1 outside", "v1 rewrite", "keras rewrite"])
+def test_passes_at_different_scales_add_up_at_their_true_size(found, setup):
+    for own in found:
+        assert [weight for weight, _, _ in own[f"{setup}, two passes"]] == [0, -5, -5, -5]
+
+
+@pytest.mark.parametrize("setup", ["v1 inside", "keras inside"])
+def test_wrapper_around_a_sum_of_scaled_passes_warns(found, setup):
+    for own in found:
+        assert any("backward_passes_per_step" in one for one in own[f"{setup}, two passes"])
 
 
 def test_scaler_without_the_sum_warns(found):

@@ -17,7 +17,7 @@ from tf_lossscale.adapters.wrapping import Wrapping
 from tf_lossscale.monitoring.stalls import StallAlarm
 from tf_lossscale.rules import Backoff, Static
 from tf_lossscale.scaler import LossScaler
-from tf_lossscale.step import optimizers
+from tf_lossscale.step import engines, optimizers
 from tf_lossscale.step.skipping import in_session
 
 _SCALER_OPTIONS = ("on_overflow", "on_non_finite_loss", "patience", "sum_across_workers")
@@ -133,6 +133,7 @@ class KerasWrapper:
             raise TypeError(f"LossScaleOptimizer has no argument {option!r}.{hint}")
         rule = choose_rule(rule, dynamic, initial_scale, dynamic_growth_steps)
         scaler = LossScaler(rule, name=name and re.sub(r"\W|^(?=\d)", "_", name), **options)
+        engines.warn_of_scaled_sums(inner_optimizer, scaler.rule)
         self._tfls_inner, self._tfls_standard = inner_optimizer, standard
         self._tfls_name = name
         self._tfls_model: Any = None

@@ -11,6 +11,8 @@ from typing import Any
 import tensorflow as tf
 
 from tf_lossscale._tf.functions import function_definition, function_names
+from tf_lossscale._tf.horovod import sums_passes
+from tf_lossscale.rules import Rule
 
 _ALL_REDUCE = re.compile(r"CollectiveReduce|\w*All_?[Rr]educe|Byteps")
 _ADVICE = (
@@ -32,6 +34,20 @@ def warn_under_horovod() -> None:
     """
     if (workers := _horovod_workers()) > 1:
         warnings.warn(f"Horovod has {workers} workers, {_ADVICE}", RuntimeWarning, stacklevel=1)
+
+
+def warn_of_scaled_sums(optimizer: Any, rule: Rule) -> None:
+    """Warns if an optimizer inside a wrapper adds up backward passes whose scales may differ."""
+    low, high = rule.bounds
+    if low < high and sums_passes(optimizer):
+        warnings.warn(
+            "Horovod's `backward_passes_per_step` adds up gradients while they are still scaled, "
+            "so their sum is wrong whenever the scale moves between two passes. Drop the wrapper "
+            "and use the graph rewrite, or give it a static scale. A v1 wrapper may also go inside "
+            "`hvd.DistributedOptimizer`.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def warning_of_an_all_reduce(apply: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -13,7 +13,7 @@ from tf_lossscale._tf.checkpoints import AddsToCheckpoint
 from tf_lossscale.adapters.wrapping import Wrapping, refuse_cross_replica
 from tf_lossscale.config import as_rule
 from tf_lossscale.scaler import LossScaler, check_options, options_in_repr
-from tf_lossscale.step import optimizers, servers
+from tf_lossscale.step import engines, optimizers, servers
 from tf_lossscale.step.skipping import in_session
 from tf_lossscale.v1 import accumulators
 from tf_lossscale.v1.global_step import StepCounter
@@ -80,13 +80,15 @@ class LossScaleOptimizer(AddsToCheckpoint, tf.compat.v1.train.Optimizer):
                 f"{type(optimizer).__name__}. For a Keras optimizer use tf_lossscale.keras or "
                 "tf_lossscale.tf_keras, or in an Estimator v1.rewrite_model_fn."
             )
+        rule = as_rule(rule)
         for wrapped in _chain(optimizer):
             optimizers.refuse_self_scaling(wrapped)
+            engines.warn_of_scaled_sums(wrapped, rule)
         check_options(**options)
         _v1.train.Optimizer.__init__(self, use_locking=False, name=optimizer.get_name())
         AddsToCheckpoint.__init__(self, optimizer)
         self.inner_optimizer = optimizer
-        self._rule, self._protect, self._options = as_rule(rule), protect, options
+        self._rule, self._protect, self._options = rule, protect, options
         # Each graph keeps its own state under this key, so that the state ends with the graph.
         self._key = object()
         self._outside_sessions: Wrapping | None = None
