@@ -87,8 +87,11 @@ SOURCES = {
     "StringLookup": lambda: tf.strings.as_string(INDICES),
     "TextVectorization": lambda: tf.strings.as_string(INDICES[:, 0]),
 }
-#: In float16 these draw other random numbers, round to other bins, or have no CPU kernel.
-IN_FLOAT32 = set()
+#: These use an op that has no float16 kernel on the CPU.
+IN_FLOAT32 = {
+    *["AdaptiveAveragePooling3D", "AdaptiveMaxPooling3D", "AveragePooling3D", "MaxPooling3D"],
+    *["CutMix", "RandomElasticTransform", "RandomErasing", "RandomGaussianBlur"],
+}
 
 
 def exported(module, base):
@@ -158,6 +161,8 @@ def case_of(make_head, make_optimizer=lambda: keras.optimizers.SGD(0.1, momentum
 def test_layer(name):
     def make_head(policy):
         layer = make_layer(name, "float32" if name in IN_FLOAT32 else policy)
+        if name == "Normalization":  # Built in a trace, it would keep that trace's tensors.
+            layer.build(batch_for(name).shape)
 
         def loss_of(h):
             if name in SOURCES:
