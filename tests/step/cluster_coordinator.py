@@ -58,16 +58,15 @@ def train(entry):
             scaler.minimize(optimizer, loss, weights)
             return
         with tf.GradientTape() as tape:
-            value = loss() if entry.startswith("rewrite") else scaler.scale(loss())
+            value = loss() if entry == "rewrite" else scaler.scale(loss())
         grads = tape.gradient(value, weights)
-        if entry.startswith("rewrite"):
+        if entry == "rewrite":
             optimizer.apply_gradients(zip(grads, weights, strict=True))
         else:
             grads, stats = scaler.unscale(grads)
             scaler.apply(optimizer, grads, weights, stats)
 
-    inner = tfls.rewrite(replica_step, scaler) if entry.endswith("replica") else replica_step
-    step = tf.function(lambda x: strategy.run(inner, args=(x,)), autograph=False)
+    step = tf.function(lambda x: strategy.run(replica_step, args=(x,)), autograph=False)
     run(tf.function(tfls.rewrite(step, scaler)) if entry == "rewrite" else step, STEPS)
     report = scaler.report()
     return tf.concat(weights, 0).numpy().tolist(), report.steps, report.skipped_steps
@@ -86,7 +85,11 @@ def misuses():
         weight, inside = tf.Variable(1.0), tfls.LossScaler()
         optimizer = tf.compat.v1.train.GradientDescentOptimizer(1.0)
         wrapper = refusal(lambda: tfls.v1.LossScaleOptimizer(optimizer).scaler)
-    step = tfls.rewrite(lambda: optimizer.minimize(lambda: weight * 2, var_list=[weight]), outside)
+
+    @tfls.rewrite(scaler=outside)
+    def step():
+        optimizer.minimize(lambda: weight * 2, var_list=[weight])
+
     return {
         "rewrite outside": refusal(step),
         "wrapper": wrapper,

@@ -419,7 +419,7 @@ def test_restoring_a_copy_of_a_shared_variable_is_refused(entry):
                 tfls.v1.LossScaleOptimizer(optimizer, protect=[seen]).minimize(loss())
 
 
-COORDINATED = ("minimize", "scale and unscale", "rewrite", "rewrite in the replica")
+COORDINATED = ("minimize", "scale and unscale", "rewrite")
 
 
 @pytest.fixture(scope="module")
