@@ -183,6 +183,7 @@ def test_loss(name):
     loss = getattr(keras.losses, name)()
 
     def loss_of(h):
+        h += 0  # Keras would take a sigmoid's logits in its place, but only in float32.
         if name == "CTC":
             return loss(labels[:, 1:3], h)
         if name == "Circle":
