@@ -1,6 +1,7 @@
 """Two pretrained models from Hugging Face, each with a task to fine-tune it on.
 
-They need `pip install transformers==4.49.0 tf-keras`. The text is that of Python's help topics,
+They need transformers 4.49 and the tf-keras that matches TensorFlow. (transformers 4.57 cannot
+load these weights into its TensorFlow classes.) The text is that of Python's help topics,
 copyright the Python Software Foundation, under the PSF License.
 """
 
@@ -55,7 +56,7 @@ class MiniLm(Task):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     model_class = transformers.TFBertModel
     batch_shape = 8, 28
-    # The factor on the cosine similarities that the model was trained with.
+    # The usual factor on cosine similarities, which alone span too little for a softmax.
     sharpness = 20.0
 
     def loss(self, passages, training):
