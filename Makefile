@@ -48,7 +48,8 @@ demo: .venv/.demo
 
 # What says most for its time. A test in these paths stays out if it is marked `lengthy`.
 QUICK := tests/house tests/rules tests/config tests/replay tests/monitoring tests/test_scaler.py \
-  tests/checkpoints/test_goldens.py tests/checkpoints/test_released_files.py
+  tests/checkpoints/test_goldens.py tests/checkpoints/test_released_files.py \
+  tests/graph_rewrite/find tests/graph_rewrite/decide tests/graph_rewrite/view/test_graph_view.py
 quick: .venv-quick/.installed
 	$(call lint,$(EDITABLE))
 	$(call pytest,$(EDITABLE),$(QUICK)) $(PARALLEL) -m "not lengthy"

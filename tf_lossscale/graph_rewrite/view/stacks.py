@@ -10,7 +10,7 @@ import re
 import tensorflow as tf
 
 # These make copies of ops, whose stacks say nothing of the originals.
-_COPYING = re.compile(r'(lift_to_graph|parallel_for/pfor)\.py"')
+_COPYING = ('lift_to_graph.py"', 'parallel_for/pfor.py"')
 _TRACE_START = "in func_graph_from_py_func"
 _DIFFERENTIATION = re.compile(r"in (?:imperative_grad|_GradientsHelper)$", re.MULTILINE)
 _DEFAULT_SEED = re.compile(r"in imperative_grad\n.*, in (_ones|ones_like)$", re.MULTILINE)
@@ -25,8 +25,8 @@ class Stack:
     """The frames as text, which TensorFlow gives twice as fast as it gives them one by one."""
 
     def __init__(self, op: tf.Operation) -> None:
-        text = repr(op.traceback) if op.traceback is not None else ""
-        self.known = 'File "' in text and not _COPYING.search(text)
+        text = repr(op.traceback)
+        self.known = 'File "' in text and not any(file in text for file in _COPYING)
         self.text = text if self.known else ""
 
     @property
