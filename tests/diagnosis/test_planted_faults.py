@@ -180,6 +180,16 @@ def test_activations_that_underflow_are_blamed_on_the_forward_op():
     assert diagnosis.scale_range is None
 
 
+def test_a_large_error_from_rounding_alone_is_explained():
+    def shifted(w, x):
+        return w * ((x + 1000) - 1000)
+
+    diagnosis = diagnose_function(shifted, [0.3] * 3)
+    assert diagnosis.findings == [] and "67%  w" in str(diagnosis)
+    assert "float16's rounding" in str(diagnosis)
+    assert "float16's rounding" not in str(diagnose_function(shifted, [0.5] * 3))
+
+
 def test_dead_relus_dropout_and_a_bias_before_a_normalization_are_healthy():
     layers = tf.keras.layers
     tf.keras.utils.set_random_seed(0)

@@ -86,6 +86,11 @@ def _diagnose(shared: Shared) -> Diagnosis:
     ]
     if not (findings or any(gradient.norm for gradient in run.gradients.values())):
         notes.append("Every gradient is zero in float32 too, so this batch teaches nothing.")
+    if not findings and any(_is_far_off(gradient) for gradient in names):
+        notes.append(
+            "No scale mends errors this large: they come from float16's rounding, which the model "
+            "amplifies. Computing more layers in float32 may."
+        )
     return Diagnosis(
         findings,
         (scales.lowest, scales.highest) if scales.lowest and scales.highest else None,
@@ -113,6 +118,11 @@ def _errors(names: dict[Gradient, str]) -> Iterator[tuple[str, float]]:
             yield name, math.inf
         elif gradient.is_measurable:
             yield name, gradient.error(gradient.real, gradient.twin)
+
+
+def _is_far_off(gradient: Gradient) -> bool:
+    is_judged = gradient.is_result and gradient.is_measurable
+    return is_judged and gradient.error(gradient.real, gradient.twin) > gradient.allowance
 
 
 def _note(text: str, sites: Iterable[Site]) -> Iterator[str]:
