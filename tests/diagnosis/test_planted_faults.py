@@ -190,6 +190,16 @@ def test_a_large_error_from_rounding_alone_is_explained():
     assert "float16's rounding" not in str(diagnose_function(shifted, [0.5] * 3))
 
 
+def test_noise_in_float32_hides_no_underflow():
+    def noisy(w, x):
+        # The gradient is 1.2 of float16's smallest step, and its terms cancel in float32.
+        faint = tf.cast(w * x, tf.float32) * (1.2 * 2.0**-24)
+        return faint * 513 - faint * 512
+
+    diagnosis = diagnose_function(noisy, [1.0] * 32, weights=[1.0] * 32)
+    assert kinds(diagnosis) == ["underflow"] and "w (17%)" in diagnosis.findings[0].advice
+
+
 def test_dead_relus_dropout_and_a_bias_before_a_normalization_are_healthy():
     layers = tf.keras.layers
     tf.keras.utils.set_random_seed(0)

@@ -23,6 +23,11 @@ from tf_lossscale.graph_rewrite.view.graph import Value
 #: The powers of two that are normal float32 numbers, as every scale is.
 LOWEST, HIGHEST = -126, 127
 
+# Two runs that only round differently are closer than this many times one's own error.
+_ROUNDING_MARGIN = 4
+# A gradient with fewer values may be close to float32's by luck.
+_FEWEST_VALUES = 16
+
 Values = Mapping[Gradient, np.ndarray]
 
 
@@ -120,6 +125,7 @@ class Search:
         self._own_fits = all(math.isfinite(peak(gradient.real)) for gradient in gradients)
         self._own_scales = {gradient.scale for gradient in gradients}
         self._best: Values = {}
+        self._allowances: dict[Gradient, float] = {}
         self._estimates = functools.cache(self._estimate)
 
     def run(self) -> Scales:
@@ -128,6 +134,7 @@ class Search:
         if top is None:
             return Scales()
         highest = 2.0**top
+        self._allowances = {gradient: self._allowance(gradient) for gradient in self._judged}
         # Only underflow sets two scales apart, so the highest is the measure of the others. If
         # that loses much itself, float32 has to be.
         beyond_help = {
@@ -164,10 +171,17 @@ class Search:
         room = [float(flow.dtype.max) / flow.peak for flow in flows if 0 < flow.peak < math.inf]
         return math.floor(math.log2(min([*room, 2.0**HIGHEST])))
 
+    def _allowance(self, gradient: Gradient) -> float:
+        """The twin's noise overstates float16's rounding, which the highest scale shows."""
+        if gradient not in self._best or gradient.twin.size < _FEWEST_VALUES:
+            return gradient.allowance
+        rounding = gradient.error(self._best[gradient], gradient.twin)
+        return min(gradient.allowance, max(MATERIAL, _ROUNDING_MARGIN * rounding))
+
     def _material(self, values: Values, reference: Values) -> list[tuple[Gradient, float]]:
         compared = [g for g in self._judged if g in values and g in reference]
         errors = [(g, g.error(values[g], reference[g])) for g in compared]
-        return [(gradient, error) for gradient, error in errors if error > gradient.allowance]
+        return [(g, error) for g, error in errors if error > self._allowances[g]]
 
     def _estimate(self, scale: float) -> dict[Gradient, Loss]:
         losses = estimate_losses(self._first.flows, scale)
@@ -178,7 +192,8 @@ class Search:
 
     def _bottom(self, top: int) -> int:
         def seems_safe(exponent: int) -> bool:
-            return all(e.share <= g.allowance for g, e in self._estimates(2.0**exponent).items())
+            estimates = self._estimates(2.0**exponent)
+            return all(loss.share <= self._allowances[g] for g, loss in estimates.items())
 
         def loses(exponent: int) -> bool:
             values = self._at(exponent)
