@@ -1,5 +1,6 @@
 """Process-wide set-up, which has to happen before TensorFlow starts."""
 
+import itertools
 import os
 import sys
 from pathlib import Path
@@ -14,3 +15,7 @@ import tensorflow as tf
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
+
+# Every MirroredStrategy numbers its collectives alike, and the process remembers each one's shape.
+_key_bases = itertools.count(step=1000)
+tf.distribute.MirroredStrategy._collective_key_base = property(lambda _: next(_key_bases))

@@ -281,9 +281,10 @@ SAMPLES = {
 #: These have no gradient of their own that would serve here.
 FORWARD_ONLY = {
     "barriers": lambda a: [raw.PreventGradient(input=a), raw.Snapshot(input=a), raw.DeepCopy(x=a)],
-    "older_gradients": lambda a: [
+    "gradients_of_some_versions": lambda a: [
         raw.EluGrad(gradients=a, outputs=a[::-1]),
         raw.SeluGrad(gradients=a, outputs=a[::-1]),
+        raw.SoftplusGrad(gradients=a, features=a[::-1]),
         raw.DynamicStitch(indices=[[1], [0]], data=[a[:1], a[2:3]]),
         raw.BatchToSpace(input=tf.reshape(a, [4, 2, 2, 1]), crops=[[0, 0]] * 2, block_size=2),
         block_lstm_gradient(a),
