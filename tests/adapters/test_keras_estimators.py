@@ -5,42 +5,69 @@ import tensorflow as tf
 from frameworks import needs_estimator
 
 import tf_lossscale as tfls
-from tf_lossscale.adapters.keras_estimators import in_place_of_keras_wrapper
-from tf_lossscale.scaler import scalers_in
+
+pytestmark = needs_estimator
+FORMATS = ["checkpoint", "saver"]
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def mixed_float16():
     tf.keras.mixed_precision.set_global_policy("mixed_float16")
     yield
     tf.keras.mixed_precision.set_global_policy("float32")
 
 
-@needs_estimator
-@pytest.mark.parametrize("checkpoint_format", ["checkpoint", "saver"])
-def test_rewrite_replaces_the_wrapper_and_resumes(mixed_float16, tmp_path, checkpoint_format):
+def made_from(optimizer, folder, checkpoint_format="checkpoint", weight=1.0):
+    """At a learning rate of 0.25, each step halves the weight."""
     keras = tf.keras
-    dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
+    dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
     model = keras.Sequential([keras.Input((1,)), dense, keras.layers.Layer(dtype="float32")])
-    model.compile(keras.optimizers.legacy.SGD(0.25), "mse")
-    made = keras.estimator.model_to_estimator(
-        model, model_dir=str(tmp_path), checkpoint_format=checkpoint_format
+    dense.kernel.assign([[weight]])
+    model.compile(optimizer, "mse")
+    return keras.estimator.model_to_estimator(
+        model, model_dir=str(folder), checkpoint_format=checkpoint_format
     )
 
-    def model_fn(features, labels, mode, config):
-        with in_place_of_keras_wrapper(scalers_in(tf.compat.v1.get_default_graph())[0]):
-            return made.model_fn(features, labels, mode, config)
 
-    estimator = tf.estimator.Estimator(tfls.v1.rewrite_model_fn(model_fn), str(tmp_path))
-    # The gradient is 2 at first, which overflows at 2 ** 15. Each later step halves the weight.
+def rewritten(made):
+    folder = made.model_dir
+    return tf.estimator.Estimator(
+        tfls.v1.rewrite_model_fn(made.model_fn), folder, warm_start_from=f"{folder}/keras"
+    )
+
+
+def batches():
+    return tf.data.Dataset.from_tensors(([[1.0]], [[0.0]])).repeat()
+
+
+def values(estimator, *parts):
+    names = estimator.get_variable_names()
+    return [estimator.get_variable_value(n).item() for part in parts for n in names if part in n]
+
+
+@pytest.mark.parametrize("checkpoint_format", FORMATS)
+@pytest.mark.parametrize("legacy", [True, False])
+def test_rewrite_replaces_the_wrapper_and_resumes(tmp_path, checkpoint_format, legacy):
+    optimizers = tf.keras.optimizers.legacy if legacy else tf.keras.optimizers
+    estimator = rewritten(made_from(optimizers.SGD(0.25), tmp_path, checkpoint_format))
+    # The gradient is 2 at first, which overflows at 2 ** 15.
     for steps in (2, 1):
-        estimator.train(
-            lambda: tf.data.Dataset.from_tensors(([[1.0]], [[0.0]])).repeat(), steps=steps
-        )
+        estimator.train(batches, steps=steps)
+    found = values(estimator, "kernel", "global_step", "skipped_steps", "last_scale")
+    assert found == [0.25, 3, 1, 2**14]
+    assert estimator.evaluate(batches, steps=1)["loss"] == 0.25**2
 
-    def value(part):
-        (name,) = (name for name in estimator.get_variable_names() if part in name)
-        return estimator.get_variable_value(name).item()
 
-    assert (value("kernel"), value("global_step"), value("skipped_steps")) == (0.25, 3, 1)
-    assert value("last_scale") == 2**14
+@pytest.mark.parametrize("checkpoint_format", FORMATS)
+def test_a_directory_trained_under_keras_wrapper_trains_on(tmp_path, checkpoint_format):
+    made = made_from(tf.keras.optimizers.legacy.SGD(0.25), tmp_path, checkpoint_format, 0.5)
+    made.train(batches, steps=1)
+    estimator = rewritten(made)
+    estimator.train(batches, steps=1)
+    assert values(estimator, "kernel", "global_step", "skipped_steps") == [0.125, 2, 0]
+
+
+def test_our_wrapper_is_refused_with_the_way_out(tmp_path):
+    wrapper = tfls.tf_keras.LossScaleOptimizer(tf.keras.optimizers.legacy.SGD())
+    with pytest.raises(ValueError, match="rewrite_model_fn"):
+        made_from(wrapper, tmp_path)

@@ -209,6 +209,16 @@ def test_own_saver_forgives_only_the_scaler(tmp_path, graph):
             tfls.v1.allow_fresh_scaler(v1.train.Saver()).restore(session, path)
 
 
+def test_own_saver_may_give_the_scaler_keys_of_its_own(tmp_path, graph):
+    save(tmp_path)
+    wrapper = sgd()
+    weight, path = product(wrapper)[0], tf.train.latest_checkpoint(tmp_path)
+    keys = {weight.op.name: weight, **wrapper.scaler.state.by_name}
+    with v1.Session() as session:
+        tfls.v1.allow_fresh_scaler(v1.train.Saver(keys)).restore(session, path)
+        assert (session.run(weight), wrapper.scaler.report(session).steps) == (-1.0, 0)
+
+
 def test_hook_records_each_step_and_stops_on_a_stall(tmp_path, graph, caplog):
     wrapper = sgd(patience=5)
     weight, x, train_op = product(wrapper)

@@ -37,6 +37,11 @@ def model_at_work(model_type: type) -> Any:
     return _first(model_type, _locals(self=_ANY, model=KERAS_MODULES))
 
 
+def is_making_estimator() -> bool:
+    """Whether `model_to_estimator` is running."""
+    return any(True for _ in _locals(keras_model=("tensorflow_estimator.",)))
+
+
 def children_being_restored() -> tuple[set[str], bool]:
     """The saved object's children by name, and whether it has slots. For `_lookup_dependency`."""
     position = next(_locals(checkpoint_position=("tensorflow.",)), None)

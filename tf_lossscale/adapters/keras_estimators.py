@@ -19,7 +19,12 @@ def in_place_of_keras_wrapper(scaler: LossScaler) -> Any:
     """
 
     def stand_aside(wrapper: Any) -> None:
-        vars(wrapper)["get_updates"] = wrapper.inner_optimizer.get_updates
+        def get_updates(loss: tf.Tensor, params: Any) -> Any:
+            # The wrapper makes the slots outside any name scope, and checkpoints know them so.
+            with loss.graph.name_scope(None):
+                return wrapper.inner_optimizer.get_updates(loss, params)
+
+        vars(wrapper)["get_updates"] = get_updates
         track(wrapper, scaler, "scaler")
 
     return on_new_wrapper(tf.keras.mixed_precision.LossScaleOptimizer, stand_aside)

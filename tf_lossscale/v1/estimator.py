@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_lossscale.adapters.keras_estimators import in_place_of_keras_wrapper
 from tf_lossscale.config import as_rule
 from tf_lossscale.graph_rewrite.rewriter import advanced_variables
 from tf_lossscale.scaler import LossScaler, check_options
@@ -87,7 +88,8 @@ def rewrite_model_fn(
             return build()
         # The scaler comes first, so that a Saver which `model_fn` makes includes it.
         scaler = replicas.across_replicas(lambda _: LossScaler(rule, **options), None)
-        spec = build()
+        with in_place_of_keras_wrapper(scaler):
+            spec = build()
         built = _Built(spec, protected_variables(protect), advanced_variables(advance))
         train_op = replicas.across_replicas(lambda all_: _rewrite(all_, scaler), built)
         if isinstance(spec.scaffold.saver, _v1.train.Saver):

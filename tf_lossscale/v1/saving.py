@@ -64,6 +64,23 @@ def _stored_names(reader: Any) -> dict[str, str]:
     return {**moved, **{key: key for key in keys}}
 
 
+def _initial_values(graph: tf.Graph, restoring: set[tf.Operation]) -> dict[tf.Tensor, tf.Tensor]:
+    """For each tensor that is restored into a scaler, under any key, its variable's first value."""
+    by_handle = {
+        copies_of(variable)[0].handle: copies_of(variable)[0].initial_value
+        for scaler in scalers_in(graph)
+        for variable in scaler.state.by_name.values()
+    }
+    initial = {}
+    for op in restoring:
+        if op.type == "AssignVariableOp" and op.inputs[0] in by_handle:
+            handle, value = op.inputs
+            while value.op.type == "Identity":
+                value = value.op.inputs[0]
+            initial[value] = by_handle[handle]
+    return initial
+
+
 def _feeds_for_missing(saver: Any, session: Any, path: str) -> dict[Any, Any]:
     """Values for all that the saver reads; none, unless only scalers' variables are missing.
 
@@ -71,17 +88,12 @@ def _feeds_for_missing(saver: Any, session: Any, path: str) -> dict[Any, Any]:
     the values are read here and fed in place of that op's outputs.
     """
     graph = session.graph
-    ours = {
-        copies_of(variable)[0].op.name: copies_of(variable)[0]
-        for scaler in scalers_in(graph)
-        for variable in scaler.state.by_name.values()
-    }
-    if not (ours and saver.saver_def and path and tf.io.gfile.exists(f"{path}.index")):
+    if not (scalers_in(graph) and saver.saver_def and path and tf.io.gfile.exists(f"{path}.index")):
         return {}
-    restore_op = graph.as_graph_element(saver.saver_def.restore_op_name)
+    restoring = ancestors([graph.as_graph_element(saver.saver_def.restore_op_name)])
     wanted = [
         (output, name.decode(), part)
-        for op in ancestors([restore_op])
+        for op in restoring
         if op.type == "RestoreV2"
         for output, name, part in zip(
             op.outputs, *map(tf.get_static_value, op.inputs[1:]), strict=True
@@ -89,17 +101,18 @@ def _feeds_for_missing(saver: Any, session: Any, path: str) -> dict[Any, Any]:
     ]
     reader = tf.train.load_checkpoint(path)
     stored = _stored_names(reader)
-    missing = {name for _, name, _ in wanted if name not in stored}
-    if not missing or not missing <= ours.keys():
+    missing = {output: name for output, name, _ in wanted if name not in stored}
+    initial = _initial_values(graph, restoring)
+    if not missing or not missing.keys() <= initial.keys():
         return {}
     _logger.warning(
         "%s is from before loss scaling was added, or from another rule. These start afresh: %s.",
         path,
-        ", ".join(sorted(missing)),
+        ", ".join(sorted(missing.values())),
     )
-    fresh = {output: ours[name].initial_value for output, name, _ in wanted if name in missing}
+    fresh = {output: initial[output] for output in missing}
     feeds = {saver.saver_def.filename_tensor_name: path, **session.run(fresh)}
-    present = [entry for entry in wanted if entry[1] not in missing]
+    present = [entry for entry in wanted if entry[0] not in missing]
     if present:
         outputs, names, parts = zip(*present, strict=True)
         with tf.Graph().as_default(), tf.compat.v1.Session() as scratch:
