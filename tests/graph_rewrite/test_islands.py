@@ -192,3 +192,55 @@ def test_per_example_gradients():
         return step
 
     oracle.check(case, batch())
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("how", ["jacobian", "vectorized", "handed_in", "captured"])
+def test_custom_gradient_in_a_pass_that_is_apart_from_its_forward_ops(how, compiled):
+    def case(run):
+        weights = [tf.Variable(tf.fill([WIDTH, WIDTH], 0.3)), tf.Variable(tf.fill([WIDTH], 0.1))]
+        run.model(weights)
+
+        def step(x, gains):
+            def losses(x):
+                kernel, bias = (tf.cast(weight, run.dtype) for weight in weights)
+                output = tf.cast(tf.tanh(tf.cast(x, run.dtype) @ kernel + bias), tf.float32)
+                return tf.reduce_mean(through(lambda dy: dy * gains[0])(output), 1)
+
+            with tf.name_scope("outer"), tf.GradientTape() as tape:
+                rows = losses(x)
+            if how == "jacobian":
+                grads = tape.jacobian(rows, weights)
+            elif how == "vectorized":
+                with tf.name_scope("rows"):
+                    grads = tf.vectorized_map(
+                        lambda row: gradient(lambda _: losses(row[None]), weights), x
+                    )
+            else:
+                dy = tf.abs(x[:, 0])
+                backward = tf.function(lambda dy: tape.gradient(rows, weights, dy))
+                captured = tf.function(lambda: tape.gradient(rows, weights, dy))
+                grads = [one[None] for one in (captured() if how == "captured" else backward(dy))]
+            for weight, grad in zip(weights, grads, strict=True):
+                weight.assign_sub(tf.reduce_mean(tf.clip_by_value(grad / TINY, -1, 1), 0))
+
+        return tf.function(step, jit_compile=True) if compiled else step
+
+    oracle.check(case, batch())
+
+
+def test_a_wrong_guess_at_a_seed_leaves_no_weight_unguarded():
+    kernel, bias = tf.Variable([[1.0]]), tf.Variable([1.0])
+
+    @tfls.rewrite
+    def step(x, dy):
+        with tf.GradientTape() as tape:
+            output = through(tf.square)(x @ kernel + bias)
+        # Seen from inside this function, x is as likely a gradient as what the island hands on.
+        grads = tf.function(lambda: tape.gradient(output, [kernel, bias], dy))()
+        for weight, grad in zip([kernel, bias], grads, strict=True):
+            weight.assign_sub(tf.reduce_mean(tf.minimum(grad, 1.0), keepdims=True))
+
+    for dy in (0.5, np.inf):
+        step(tf.constant([[2.0]]), tf.constant([[dy]]))
+    assert (float(kernel[0, 0]), float(bias[0])) == (0.5, 0.75)

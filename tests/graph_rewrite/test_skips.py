@@ -259,3 +259,27 @@ def test_an_update_in_a_called_function_is_passed_over_and_not_undone(compiled_l
     for x in (0.25, np.nan):
         outer(tf.constant(x))
     assert float(weight) == 0.25
+
+
+@each_mode
+@pytest.mark.parametrize("calls", ["one", "one each", "an optimizer each"])
+@pytest.mark.parametrize("kind", ["SGD", "Adam"])
+def test_one_optimizer_with_two_losses_skips_as_a_whole(kind, calls, compiled):
+    weights = [tf.Variable([1.0]), tf.Variable([2.0])]
+    optimizers = [getattr(tf.keras.optimizers, kind)(0.125) for _ in weights]
+    apart = calls == "an optimizer each"
+    for optimizer in optimizers:
+        optimizer.build(weights)
+
+    def step(x):
+        pairs = [(gradient(lambda w, at=at: w * x[at], w), w) for at, w in enumerate(weights)]
+        for at, part in enumerate([pairs] if calls == "one" else [pairs[:1], pairs[1:]]):
+            optimizers[at * apart].apply_gradients(part)
+
+    step = rewritten(step, compiled)
+    for x in ([np.inf, 1.0], [1.0, np.inf]):
+        before = [float(weight[0]) for weight in weights]
+        step(tf.constant(x))
+        moved = [float(weight[0]) != old for weight, old in zip(weights, before, strict=True)]
+        assert moved == [apart and one == 1 for one in x]
+    assert [int(optimizer.iterations.numpy()) for optimizer in optimizers] == [apart, apart]

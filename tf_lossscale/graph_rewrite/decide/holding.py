@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tf_lossscale.graph_rewrite.decide.flow import BATCH, MADE, ZERO_FILLED, Flow, Sources, Write
 from tf_lossscale.graph_rewrite.decide.lineage import Lineage
-from tf_lossscale.graph_rewrite.view.masks import bits_of, union
+from tf_lossscale.graph_rewrite.view.masks import bits_of, disjoint, union
 
 _ITERATIONS = re.compile(r"(.*/)?iter(ations?)?(_\d+)?")
 
@@ -85,7 +85,7 @@ class _Holding:
         self._keep_metrics_whole()
         for bit in self._undecided():
             self._set(bit, self._state(bit) or Decision(Reason.UNRELATED))
-        return self._decided
+        return self._with_whole_updates()
 
     def _undecided(self) -> list[int]:
         return [bit for bit in self._variables if bit not in self._decided]
@@ -184,14 +184,31 @@ class _Holding:
 
     def _hold_what_optimizers_write(self) -> None:
         """Plain SGD's count is read by nothing, so only who writes it tells whose it is."""
-        free, latest = union(self._undecided()), 0
+        free, latest, call = union(self._undecided()), 0, None
         for write in self._flow.effects.writes if free else ():
             bit = self._flow.bit(write.variable)
             if bit & self._lineage.weights & self._held:
-                latest = self._passes_of(bit)
+                previous, call = call, write.op.stack.optimizer_call
+                latest = self._passes_of(bit) | (latest if call and call == previous else 0)
             elif bit & free and _is_an_optimizers(write):
                 passes = (latest or self._nearest_update(bit)) | self._passes_of(bit)
                 self._set(bit, Decision(Reason.OPTIMIZER, passes))
+            if write.variable.spec.dtype.is_integer:
+                call = None  # A count ends its call. A loop makes the next from the same line.
+
+    def _with_whole_updates(self) -> dict[int, Decision]:
+        """Passes whose updates share a slot or a counter are skipped together."""
+        weights = self._lineage.weights
+        read = union(self._sources[bit].reads for bit in bits_of(weights)) & ~weights
+        groups = disjoint(
+            passes
+            for bit, (reason, passes) in self._decided.items()
+            if bit & self._held and (bit & read or reason is Reason.OPTIMIZER)
+        )
+        return {
+            bit: Decision(reason, passes | union(group for group in groups if group & passes))
+            for bit, (reason, passes) in self._decided.items()
+        }
 
     def _keep_metrics_whole(self) -> None:
         """No edge joins a metric's total to its count, but one call of the metric writes both."""

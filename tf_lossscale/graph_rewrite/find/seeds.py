@@ -93,7 +93,13 @@ class _Search:
         groups = self.choices(node)
         if not groups:
             return []
-        best = max(groups, key=lambda group: self._odds_of_group(node, group))
+        best = max(
+            groups,
+            key=lambda group: (
+                self._odds_of_group(node, group),
+                any(node.inputs[slot].node.backward for slot in group),
+            ),
+        )
         terms = node.type == "AddN" or (node.call is not None and node.named)
         least = _NOT_LINEAR if terms else self._odds_of_group(node, best)
         return [
@@ -126,6 +132,8 @@ class _Search:
             for reader, _ in value.consumers
             if reader.position < node.position and not (reader.backward or ignores_scale(reader))
         }
+        if not forward and value.node.type == "Placeholder" and value.node.stack.differentiations:
+            return _READ_BY_FORWARD_PASS  # Captured from another graph, which has that pass.
         if not forward:
             return _FROM_A_CALL if value.node.call else _UNREAD_BY_FORWARD_PASS
         return _OPERAND_OF_FORWARD_TWIN if node.type in forward else _READ_BY_FORWARD_PASS

@@ -57,6 +57,7 @@ class Tracking:
                 self._given.update(dict.fromkeys(given[seed], 1 << at))
             elif seed is not None:
                 self.seeds_of[seed] = 1 << at
+        self._guessed = union(self._given.values())
         nodes = [n for n in body.nodes if (n.backward and not n.is_seed) or widens(n)]
         # Further rounds follow the back edges of TensorFlow 1 loops.
         while True:
@@ -101,7 +102,9 @@ class Tracking:
         factors = [slot for slot in slots if slot not in group and not seeds[slot] & own]
         for slot in factors:
             # A result of the earlier pass may be plain data to this one. Its insides cannot be.
-            if all(reader.backward for reader, _ in node.inputs[slot].consumers):
+            value = node.inputs[slot]
+            inside = all(reader.backward for reader, _ in value.consumers)
+            if inside and not (own & self._guessed and _of_one_call(node, value.node)):
                 self.differentiated |= seeds[slot]
         return tuple(slot for slot in slots if slot not in factors)
 
@@ -118,3 +121,8 @@ class Tracking:
                 elif (node.type == "AddN" or node.call) and slot in together and value.numeric:
                     sizes[slot] = Size.TRUE if value.enclosed else Size.SCALED
         return sizes
+
+
+def _of_one_call(node: Node, other: Node) -> bool:
+    """Whether one differentiation made both ops. A wrong guess at a seed splits its pass in two."""
+    return node.stack.known and node.stack.users_lines == other.stack.users_lines

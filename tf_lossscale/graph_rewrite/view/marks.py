@@ -9,6 +9,7 @@ from typing import Any
 from tf_lossscale.graph_rewrite.view import op_kinds
 
 _TAPE_SCOPE = re.compile(r"(^|/)gradient_tape/")
+_VECTORIZED = "/pfor/"
 GRAD_YS = re.compile(r"(.*/)grad_ys_\d+")
 
 
@@ -45,10 +46,24 @@ def mark_backward(nodes: Sequence[Any]) -> None:
             new = {*(value.node for value in node.inputs), *readers} - seen
             seen |= new
             pending += new
-    for node in nodes if stackless else ():
+    if stackless:
+        _mark_nameless(nodes)
+    _mark_seeds([node for node in nodes if node.backward])
+
+
+def _mark_nameless(nodes: Sequence[Any]) -> None:
+    """With no stack and no telling name: a tape's sums, and a custom gradient once vectorized."""
+    by_name = {node.name: node for node in nodes}
+    for node in nodes:
+        if node.backward:
+            continue
+        if _VECTORIZED in node.name and not node.stack.known:
+            # The copy's name is the scope in force, its original's name, and then "pfor".
+            parts = node.name.rpartition(_VECTORIZED)[0].split("/")
+            originals = (by_name.get("/".join(parts[at:])) for at in range(len(parts)))
+            node.backward = next((one.backward for one in originals if one is not None), False)
         if node.type in op_kinds.TAPE_SUMS and not node.stack.known:
             node.backward |= any(value.carrier and value.node.backward for value in node.inputs)
-    _mark_seeds([node for node in nodes if node.backward])
 
 
 def _mark_seeds(backward: list[Any]) -> None:

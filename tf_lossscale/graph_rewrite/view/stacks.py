@@ -62,9 +62,15 @@ class Stack:
         return _METRICS_FILE.search(self.text) is not None
 
     @property
+    def optimizer_call(self) -> str | None:
+        """The frames that lead into an optimizer, if one was applying gradients."""
+        found = _OPTIMIZER.search(self.text)
+        return found and self.text[: found.start()]
+
+    @property
     def in_optimizer(self) -> bool:
         """Whether an optimizer was applying gradients."""
-        return _OPTIMIZER.search(self.text) is not None
+        return self.optimizer_call is not None
 
     @property
     def in_other_scaler(self) -> bool:
