@@ -1,7 +1,5 @@
 """Which of Keras 3, Keras 2 and Estimators this TensorFlow has."""
 
-import importlib
-
 import pytest
 import tensorflow as tf
 
@@ -17,9 +15,8 @@ needs_keras_3 = pytest.mark.skipif(HAS_ESTIMATOR, reason="TensorFlow 2.15 has no
 
 
 def keras_of(version):
-    return (
-        tf.keras if HAS_ESTIMATOR else importlib.import_module({3: "keras", 2: "tf_keras"}[version])
-    )
+    # `make tensorflows` installs no Keras 2.
+    return tf.keras if HAS_ESTIMATOR else pytest.importorskip({3: "keras", 2: "tf_keras"}[version])
 
 
 def adapter_of(version):

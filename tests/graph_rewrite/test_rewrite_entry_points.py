@@ -172,7 +172,8 @@ def test_batch_statistics_survive_a_bad_batch_and_with_protect_any_skip(compiled
     bench = Bench()
     norm = bench.layer(tf.keras.layers.BatchNormalization, [1, WIDTH])
     train = tf.function(
-        bench.step(lambda x: bench.loss(norm(x, training=True))), jit_compile=compiled
+        bench.step(lambda x: bench.loss(norm(tf.cast(x, tf.float16), training=True))),
+        jit_compile=compiled,
     )
     step = tfls.rewrite(train, protect=norm.non_trainable_variables if protected else ())
     step(batch())
