@@ -6,16 +6,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale._tf.keras_wrappers import on_new_wrapper, track
-from tf_lossscale.scaler import LossScaler
+from tf_lossscale._tf.keras_wrappers import on_new_wrapper
 
 
-def in_place_of_keras_wrapper(scaler: LossScaler) -> Any:
-    """A context for a `model_fn`, in which a compiled Keras model leaves scaling to `scaler`.
+def in_place_of_keras_wrapper() -> Any:
+    """A context for a `model_fn`, in which a compiled Keras model leaves scaling to the rewrite.
 
     Such a `model_fn` compiles a copy of the model, and Keras wraps its optimizer unasked. That
-    wrapper then hands the step to the optimizer inside it, and keeps the scaler in its
-    checkpoints, as the `model_fn` saves only what the model holds.
+    wrapper then hands the step to the optimizer inside it.
     """
 
     def stand_aside(wrapper: Any) -> None:
@@ -25,6 +23,5 @@ def in_place_of_keras_wrapper(scaler: LossScaler) -> Any:
                 return wrapper.inner_optimizer.get_updates(loss, params)
 
         vars(wrapper)["get_updates"] = get_updates
-        track(wrapper, scaler, "scaler")
 
     return on_new_wrapper(tf.keras.mixed_precision.LossScaleOptimizer, stand_aside)

@@ -18,7 +18,7 @@ from tf_lossscale.step import replicas
 from tf_lossscale.step.protection import protected_variables
 from tf_lossscale.v1.hook import DefaultHook
 from tf_lossscale.v1.rewrite_graph import rewrite_graph
-from tf_lossscale.v1.saving import allow_fresh_scaler
+from tf_lossscale.v1.saving import allow_fresh_scaler, include_scaler
 
 _v1 = tf.compat.v1
 _ARGUMENTS = ("features", "labels", "mode", "params", "config")
@@ -88,11 +88,12 @@ def rewrite_model_fn(
             return build()
         # The scaler comes first, so that a Saver which `model_fn` makes includes it.
         scaler = replicas.across_replicas(lambda _: LossScaler(rule, **options), None)
-        with in_place_of_keras_wrapper(scaler):
+        with in_place_of_keras_wrapper():
             spec = build()
         built = _Built(spec, protected_variables(protect), advanced_variables(advance))
         train_op = replicas.across_replicas(lambda all_: _rewrite(all_, scaler), built)
         if isinstance(spec.scaffold.saver, _v1.train.Saver):
+            include_scaler(spec.scaffold.saver, scaler)
             allow_fresh_scaler(spec.scaffold.saver)
         config: Any = arguments.get("config")
         summarize = config is not None and config.is_chief and config.save_summary_steps

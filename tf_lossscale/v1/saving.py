@@ -1,4 +1,4 @@
-"""Restoring, with a `Saver`, a checkpoint that lacks some of a scaler's variables."""
+"""A scaler in a `Saver`, and restoring a checkpoint that lacks some of its variables."""
 
 from __future__ import annotations
 
@@ -9,13 +9,31 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_lossscale._tf.estimators import save_also
 from tf_lossscale._tf.graphs import watch_collection
-from tf_lossscale.scaler import scalers_in
+from tf_lossscale.scaler import LossScaler, scalers_in
 from tf_lossscale.step.replicas import copies_of
+from tf_lossscale.step.skipping import variable_name
 from tf_lossscale.v1.graphs import ancestors
 
 _logger = logging.getLogger("tf_lossscale")
 _MARK = "_tfls_allows_fresh_scaler"
+
+
+def include_scaler(saver: Any, scaler: LossScaler) -> None:
+    """Has a `Saver` that lists its own variables save the scaler's too."""
+    saver.build()
+    graph = tf.compat.v1.get_default_graph()
+    restored = {op.inputs[0] for op in _restoring(saver, graph) if op.type == "AssignVariableOp"}
+    variables = scaler.state.by_name.values()
+    lacking = {variable_name(v): v for v in variables if copies_of(v)[0].handle not in restored}
+    if lacking:
+        save_also(saver, lacking)
+
+
+def _restoring(saver: Any, graph: tf.Graph) -> set[tf.Operation]:
+    names = [saver.saver_def.restore_op_name] if saver.saver_def else []
+    return ancestors(map(graph.as_graph_element, names))
 
 
 def allow_fresh_scaler(saver: Any) -> Any:
@@ -90,7 +108,7 @@ def _feeds_for_missing(saver: Any, session: Any, path: str) -> dict[Any, Any]:
     graph = session.graph
     if not (scalers_in(graph) and saver.saver_def and path and tf.io.gfile.exists(f"{path}.index")):
         return {}
-    restoring = ancestors([graph.as_graph_element(saver.saver_def.restore_op_name)])
+    restoring = _restoring(saver, graph)
     wanted = [
         (output, name.decode(), part)
         for op in restoring
