@@ -17,11 +17,11 @@ def mixed_float16():
     tf.keras.mixed_precision.set_global_policy("float32")
 
 
-def made_from(optimizer, folder, checkpoint_format="checkpoint", weight=1.0):
+def made_from(optimizer, folder, checkpoint_format="checkpoint", weight=1.0, output="float32"):
     """At a learning rate of 0.25, each step halves the weight."""
     keras = tf.keras
     dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
-    model = keras.Sequential([keras.Input((1,)), dense, keras.layers.Layer(dtype="float32")])
+    model = keras.Sequential([keras.Input((1,)), dense, keras.layers.Layer(dtype=output)])
     dense.kernel.assign([[weight]])
     model.compile(optimizer, "mse")
     return keras.estimator.model_to_estimator(
@@ -65,6 +65,28 @@ def test_a_directory_trained_under_keras_wrapper_trains_on(tmp_path, checkpoint_
     estimator = rewritten(made)
     estimator.train(batches, steps=1)
     assert values(estimator, "kernel", "global_step", "skipped_steps") == [0.125, 2, 0]
+
+
+@pytest.mark.parametrize("checkpoint_format", FORMATS)
+def test_the_scaler_is_saved_where_keras_adds_no_wrapper(tmp_path, checkpoint_format):
+    tf.keras.mixed_precision.set_global_policy("float32")
+    estimator = rewritten(
+        made_from(tf.keras.optimizers.legacy.SGD(0.25), tmp_path, checkpoint_format)
+    )
+    with pytest.warns(RuntimeWarning, match="no float16"):
+        for _ in range(2):
+            estimator.train(batches, steps=1)
+    assert values(estimator, "kernel", "loss_scaler/steps") == [0.25, 2]
+
+
+@pytest.mark.parametrize("rewrite", [False, True])
+@pytest.mark.parametrize(("output", "highest"), [("float32", 2**17), ("float16", 2**14)])
+def test_diagnose_finds_the_scale_and_the_first_weights(tmp_path, rewrite, output, highest):
+    made = made_from(tf.keras.optimizers.legacy.SGD(0.25), tmp_path, weight=2.0**-3, output=output)
+    diagnosis = tfls.v1.diagnose(rewritten(made) if rewrite else made, batches)
+    assert [one.kind for one in diagnosis.findings] == ["scale_too_high"] * (highest < 2**15)
+    assert diagnosis.scale_range == (2.0**-22, highest)
+    assert "at a scale of 32768." in str(diagnosis) and "tfls" not in str(diagnosis)
 
 
 def test_our_wrapper_is_refused_with_the_way_out(tmp_path):

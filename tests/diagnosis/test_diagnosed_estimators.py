@@ -41,9 +41,11 @@ def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+BUILT_IN = v1.mixed_precision.MixedPrecisionLossScaleOptimizer
 WAYS = {
     "plain": (model_fn_with(lambda optimizer: optimizer), 1),
     "wrapper": (model_fn_with(lambda optimizer: tfls.v1.LossScaleOptimizer(optimizer, 64)), 64),
+    "built in": (model_fn_with(lambda optimizer: BUILT_IN(optimizer, 64)), 64),
     "rewrite": (tfls.v1.rewrite_model_fn(model_fn_with(lambda optimizer: optimizer), 64), 64),
 }
 
@@ -63,6 +65,27 @@ def test_the_latest_checkpoint_and_the_first_batch(way, tmp_path):
     (finding,) = tfls.v1.diagnose(estimator, input_fn_of(1.0)).findings
     assert (finding.kind, finding.layer, finding.line) == ("undefined", "root", marked_line(root))
     assert files(tmp_path) == before
+
+
+def test_a_directory_from_before_scaling_and_a_warm_start(tmp_path):
+    older = tf.estimator.Estimator(WAYS["plain"][0], str(tmp_path / "older"))
+    older.train(input_fn_of(1.0))  # This takes the weight to zero.
+    for folder, start in ((older.model_dir, None), (str(tmp_path / "new"), older.model_dir)):
+        estimator = tf.estimator.Estimator(WAYS["rewrite"][0], folder, warm_start_from=start)
+        (finding,) = tfls.v1.diagnose(estimator, input_fn_of(1.0)).findings
+        assert finding.kind == "undefined"
+
+
+def test_what_grappler_narrows_gets_no_all_clear(tmp_path):
+    session_config = v1.ConfigProto()
+    options = session_config.graph_options.rewrite_options
+    options.auto_mixed_precision_cpu = options.ON
+    config = tf.estimator.RunConfig(str(tmp_path), session_config=session_config)
+    estimator = tf.estimator.Estimator(WAYS["rewrite"][0], config=config)
+    with pytest.raises(ValueError, match="auto_mixed_precision"):
+        tfls.v1.diagnose(estimator, input_fn_of(1.0))
+    diagnosis = tfls.v1.diagnose(estimator, input_fn_of(math.nan))
+    assert diagnosis.findings[0].kind == "bad_input" and "auto_mixed_precision" in str(diagnosis)
 
 
 def test_a_canned_estimator(tmp_path):

@@ -93,6 +93,31 @@ def test_each_step_is_judged_at_its_scale_and_left_alone(way):
         assert tfls.diagnose(step, x=ONES).findings == []
 
 
+def test_a_called_rewritten_step_is_judged_as_the_step_itself():
+    w = tf.Variable([1.0, 2.0])
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.cast(tf.cast(w, tf.float16) * x, tf.float32) ** 2)
+        w.assign_sub(tape.gradient(loss, w))
+
+    step = tfls.rewrite(step, SCALE)
+    for diagnosis in (tfls.diagnose(one, ONES) for one in (step, calling(step))):
+        assert "at a scale of 2^20." in str(diagnosis) and diagnosis.scale_range[1] == 2.0**13
+
+
+@pytest.mark.parametrize("version", KERAS_VERSIONS)
+def test_metrics_that_a_skipped_batch_spoilt_are_no_finding(version):
+    keras = keras_of(version)
+    model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1, dtype="mixed_float16")])
+    model.compile("sgd", "mse", metrics=["mae"])
+    adapter_of(version).rewrite_model(model, 64)
+    x = np.ones([2, 1], np.float32)
+    model.fit(x * math.nan, x, verbose=0)
+    diagnosis = tfls.diagnose(model.train_step, (x, x * 4))
+    assert diagnosis.findings == [] and "A metric is not finite" in str(diagnosis)
+
+
 def wrapped_by_us(keras, version):
     return adapter_of(version).LossScaleOptimizer(keras.optimizers.Adam(), initial_scale=4096)
 

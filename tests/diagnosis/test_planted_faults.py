@@ -142,6 +142,42 @@ def test_a_constant_that_float16_cannot_hold_is_called_out():
     assert finding.kind == "undefined" and "above 65504 is infinite" in finding.advice
 
 
+def test_an_epsilon_that_float16_cannot_hold_is_called_out():
+    (finding,) = diagnose_function(lambda w, x: tf.math.l2_normalize(w * x), [0, 0, 0]).findings
+    assert "zero in float16" in finding.advice and "float32 too" not in finding.advice
+
+
+@pytest.mark.parametrize("nan", [math.nan, np.float32("nan")])
+def test_nan_in_an_argument_that_is_no_tensor_is_named(nan):
+    w = tf.Variable(1.0)
+
+    def step(gain):
+        with tf.GradientTape() as tape:
+            loss = w * gain
+        return tape.gradient(loss, w)
+
+    first = tfls.diagnose(step, nan).findings[0]
+    assert first.kind == "bad_input" and "argument gain" in first.advice
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("rewritten", [False, True])
+@pytest.mark.parametrize(
+    ("function", "x"), [(tf.sqrt, 0), (tf.sqrt, -1), (tf.math.rsqrt, 0), (tf.math.reciprocal, 0)]
+)
+def test_a_masked_pole_is_a_finding_if_the_real_gradient_is_nan(function, x, rewritten, compiled):
+    w = tf.Variable([x, 1.0])
+
+    @tf.function(jit_compile=compiled)
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.where(w > 0, function(w), 0.0))
+        return tape.gradient(loss, w)
+
+    findings = tfls.diagnose(tfls.rewrite(step) if rewritten else step).findings
+    assert [one.kind for one in findings] == ["undefined"] * (not np.isfinite(step()).all())
+
+
 def test_one_zeroed_row_among_many_is_a_finding():
     def normalize(w, x):
         rows = w * x

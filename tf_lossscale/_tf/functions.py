@@ -102,3 +102,9 @@ def traced_ops(graph: tf.Graph, name: str) -> dict[str, tf.Operation]:
     # A node is renamed where it clashes with an argument, but the order stays.
     pairs = list(zip(function_definition(graph, name).node_def, ops, strict=False))
     return {node.name: op for node, op in pairs} if all(n.op == o.type for n, o in pairs) else {}
+
+
+def must_compile(graph: tf.Graph, name: str) -> bool:
+    """Whether a function of this graph has `jit_compile=True`."""
+    attributes = function_definition(graph, name).attr
+    return "_XlaMustCompile" in attributes and bool(attributes["_XlaMustCompile"].b)

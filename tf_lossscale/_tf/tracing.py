@@ -10,6 +10,11 @@ from tensorflow.python.eager.polymorphic_function import (
 )
 
 
+def is_compiled_function(function: Any) -> bool:
+    """Whether this is a `tf.function` with `jit_compile=True`."""
+    return bool(getattr(function, "_jit_compile", False))
+
+
 def clone_function(function: Any, python_function: Callable[..., Any]) -> Any:
     """A `tf.function` of `python_function`, with all the options of `function`."""
     return function._clone(python_function)

@@ -23,6 +23,7 @@ from tf_lossscale.diagnosis.twin import TwinRun
 from tf_lossscale.step.skipping import unique_names
 
 _OPS_NAMED = 3
+_NARROWED = "What Grappler's `auto_mixed_precision` then turns to float16 cannot be seen."
 
 
 def diagnose(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Diagnosis:
@@ -71,6 +72,11 @@ def _diagnose(shared: Shared) -> Diagnosis:
     findings = findings_of(run, scales, names)
     if failed and not findings:
         raise next(iter(failed.values()))
+    if shared.program.is_narrowed and not findings:
+        raise cannot_diagnose(
+            f"its graph shows no fault. {_NARROWED} Diagnose a version of the model that casts to "
+            "float16 itself, as under Keras's `mixed_float16` policy, with that option off."
+        )
     harmful = {harm.fault for harm in run.harms}
     unharmed = [
         fault.given.name
@@ -79,11 +85,14 @@ def _diagnose(shared: Shared) -> Diagnosis:
     ]
     notes = [
         *shared.program.notes,
+        *[_NARROWED] * shared.program.is_narrowed,
         *_note("These ops could not be widened, so the twin uses their results", run.not_widened),
         *_note("These ops were left out, with all that depends on them", shared.left_out),
         *_note("These assertions failed", failed),
         *(f"{name} holds NaN, which reaches no result." for name in unharmed[:_OPS_NAMED]),
     ]
+    if any(fault.is_in_metric for fault in harmful):
+        notes.append("A metric is not finite from an earlier batch, until it is reset.")
     if not (findings or any(gradient.norm for gradient in run.gradients.values())):
         notes.append("Every gradient is zero in float32 too, so this batch teaches nothing.")
     if not findings and any(_is_far_off(gradient) for gradient in names):

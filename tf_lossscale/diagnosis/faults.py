@@ -48,6 +48,12 @@ class Fault:
         return node is not None and node.type in ("Const", "Bitcast") and is_ours(node.traced)
 
     @property
+    def is_in_metric(self) -> bool:
+        """Whether it is a metric's variable, in which one skipped batch leaves NaN."""
+        is_variable = self.given is not None and self.given.kind == "variable"
+        return is_variable and self.site is not None and self.site.node.stack.in_metrics
+
+    @property
     def held(self) -> str:
         """The kind of non-finite value, in words."""
         return "NaN" if self.has_nan else "inf"

@@ -6,6 +6,8 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
+import tensorflow as tf
+
 from tf_lossscale.diagnosis.faults import Fault
 from tf_lossscale.diagnosis.frames import Site
 from tf_lossscale.diagnosis.gradients import Gradient
@@ -13,9 +15,12 @@ from tf_lossscale.diagnosis.magnitudes import LARGEST, SMALLEST
 from tf_lossscale.diagnosis.program import Program
 from tf_lossscale.diagnosis.scales import Scales
 from tf_lossscale.diagnosis.twin import Harm, TwinRun
+from tf_lossscale.graph_rewrite.view.facts import is_zero
+from tf_lossscale.graph_rewrite.view.graph import Node
 
 _VARIABLES_NAMED = 3
 
+_MEND_BATCHES = "Mend or drop such batches in the input pipeline."
 _EPSILON = "by adding 1e-4 (in float16, 1e-8 is zero)"
 _KEEP_POSITIVE = f"Keep its input above zero, for example {_EPSILON}"
 _KEEP_DIVISOR = f"Use `tf.math.divide_no_nan`, or keep the divisor from zero {_EPSILON}"
@@ -77,15 +82,14 @@ def percent(share: float) -> str:
 
 
 def harms_that_count(run: TwinRun) -> list[Harm]:
-    """The harms, but for finite changes to gradients that are only rounding noise."""
-    return [
-        harm
-        for harm in run.harms
-        if harm.gradient is None
-        or harm.gradient.is_measurable
-        or harm.share == math.inf
-        or not harm.gradient.norm
-    ]
+    """The harms, but for a metric's old ones, and finite changes to mere rounding noise."""
+
+    def counts(harm: Harm) -> bool:
+        if harm.gradient is None:
+            return not harm.fault.is_in_metric
+        return harm.gradient.is_measurable or harm.share == math.inf or not harm.gradient.norm
+
+    return list(filter(counts, run.harms))
 
 
 def spoils_gradients(harms: Sequence[Harm]) -> bool:
@@ -108,7 +112,11 @@ def findings_of(run: TwinRun, scales: Scales, names: Mapping[Gradient, str]) -> 
         if fault.kind != "scale_too_high":
             key = fault if fault.given or fault.site is None else fault.site.forward
             by_op.setdefault(key, []).append(fault)
-    findings = []
+    nans = run.shared.program.nan_arguments[:1] if faults else ()
+    findings = [
+        _finding("bad_input", faults[0].site, f"The argument {name} holds NaN. {_MEND_BATCHES}")
+        for name in nans
+    ]
     for fault in (min(same, key=lambda fault: fault.number) for same in by_op.values()):
         lost = {h.gradient: h.share for h in harms if h.gradient and h.fault is fault}
         advice = (
@@ -149,7 +157,7 @@ def _of_given(fault: Fault, program: Program) -> str:
             "an earlier checkpoint, and diagnose the step that wrote it."
         )
     what = f"The argument {given.name}" if given.kind == "argument" else given.name.capitalize()
-    return f"{what} holds {fault.held}. Mend or drop such batches in the input pipeline."
+    return f"{what} holds {fault.held}. {_MEND_BATCHES}"
 
 
 def _advice(fault: Fault, lost: Mapping[Gradient, float], names: Mapping[Gradient, str]) -> str:
@@ -159,6 +167,12 @@ def _advice(fault: Fault, lost: Mapping[Gradient, float], names: Mapping[Gradien
         remedy = _REMEDIES.get(fault.site.forward.node.type, "Keep its inputs where it is finite")
         if fault.constant:
             remedy = f"It is given an infinite constant. {_REMEDIES['Const']}"
+        elif _has_zero_for_epsilon(fault.site.forward.node):
+            return (
+                f"{subject} is {fault.held}, and no scale can help. Its input is guarded by a "
+                "constant that is zero in float16, as any below 3e-08 is. Compute this layer in "
+                "float32, or make that constant 1e-4."
+            )
         return f"{subject} is {fault.held} in float32 too, so no scale can help. {remedy}."
     if fault.kind == "underflow":
         return (
@@ -167,6 +181,12 @@ def _advice(fault: Fault, lost: Mapping[Gradient, float], names: Mapping[Gradien
             "scale can help. Compute this layer in float32."
         )
     return _overflow(fault)
+
+
+def _has_zero_for_epsilon(node: Node) -> bool:
+    guards = [value.node for value in node.inputs if value.node.type in ("Add", "AddV2", "Maximum")]
+    constants = (v for guard in guards for v in guard.inputs if v.node.type == "Const")
+    return any(value.dtype == tf.float16 and is_zero(value) for value in constants)
 
 
 def _overflow(fault: Fault) -> str:

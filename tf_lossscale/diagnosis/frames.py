@@ -8,11 +8,12 @@ import functools
 import re
 from collections.abc import Collection, Iterator, Sequence
 
+from tf_lossscale._tf.functions import must_compile
 from tf_lossscale.diagnosis.kernels import Kernel
 from tf_lossscale.diagnosis.pairing import forward_ops
 from tf_lossscale.diagnosis.scopes import layer_of
 from tf_lossscale.graph_rewrite.decide.frames import REWRITE_SCOPE
-from tf_lossscale.graph_rewrite.find.regions import Region, find_regions
+from tf_lossscale.graph_rewrite.find.regions import Exit, Region, find_regions
 from tf_lossscale.graph_rewrite.view import origins
 from tf_lossscale.graph_rewrite.view.facts import widens
 from tf_lossscale.graph_rewrite.view.graph import Body, Library, Node, Value, reach
@@ -80,14 +81,16 @@ class Site:
     @functools.cached_property
     def kernel(self) -> Kernel:
         """The op, ready to run."""
-        return Kernel(self.node)
+        return Kernel(self.node, compiled=self.frame.is_compiled)
 
     @functools.cached_property
     def callees(self) -> list[Frame]:
         """The functions that it calls."""
         assert self.node.call is not None
         library, functions = self.frame.library, self.node.call.functions
-        return [Frame(library.body(self.node, name), library, self) for name in functions]
+        compiled = self.frame.is_compiled or must_compile(self.node.op.graph, functions[0])
+        bodies = (library.body(self.node, name) for name in functions)
+        return [Frame(body, library, self, is_compiled=compiled) for body in bodies]
 
     @functools.cached_property
     def forward(self) -> Site:
@@ -132,9 +135,16 @@ class Frame:
     """One graph, as reached by one chain of calls."""
 
     def __init__(
-        self, body: Body, library: Library, caller: Site | None, given: Collection[Value] = ()
+        self,
+        body: Body,
+        library: Library,
+        caller: Site | None,
+        given: Collection[Value] = (),
+        *,
+        is_compiled: bool,
     ) -> None:
         self.body, self.library, self.caller = body, library, caller
+        self.is_compiled = is_compiled
         self.is_backward: bool = caller is not None and (
             caller.node.backward or caller.frame.is_backward
         )
@@ -184,6 +194,9 @@ class Frame:
                 yield from self._taps_of(region)
 
     def _taps_of(self, region: Region) -> Iterator[Tap]:
+        exits = {v: one for v, one in region.exits.items() if _is_a_gradient(v, one)}
+        if not exits:
+            return
         gradients = {*region.scaled, *region.seeds}
         makers = [seed.node for seed in region.seeds]
         makers += [node.inputs[0].node for node in makers if node.type == "Cast"]
@@ -195,23 +208,29 @@ class Frame:
         # A graph that scales itself has its scale in the seed, or is about to multiply it in.
         for value, readers in region.entries.items():
             yield Tap(Role.ENTRY, value, own, readers, bool(scales) and value in region.seeds)
-        for value, exit_ in region.exits.items():
-            # In a rewritten graph, the tape's seed leaves only to be multiplied by the scale.
-            ours = [_OUR_SCOPES.search(node.name) for node, _ in exit_.readers]
-            if value.dtype.is_floating and not (value.node.is_seed and ours and all(ours)):
-                role = Role.GRADIENT if exit_.is_result else Role.ISLAND
-                source = region.exits.get(value.node.inputs[0]) if widens(value.node) else None
-                role = Role.COPY if source and source.is_result else role
-                is_scaled = value in region.scaled or (bool(scales) and value in region.seeds)
-                yield Tap(role, value, own, exit_.readers, is_scaled)
+        for value, exit_ in exits.items():
+            role = Role.GRADIENT if exit_.is_result else Role.ISLAND
+            source = region.exits.get(value.node.inputs[0]) if widens(value.node) else None
+            role = Role.COPY if source and source.is_result else role
+            is_scaled = value in region.scaled or (bool(scales) and value in region.seeds)
+            yield Tap(role, value, own, exit_.readers, is_scaled)
 
     def _scale_input(self, node: Node, gradients: set[Value]) -> int | None:
         """The input by which an op of a backward pass takes a loss scale, if it does."""
-        if node.type not in ("Mul", "Fill"):
+        is_ours = _OUR_SCOPES.search(node.name) is not None
+        if node not in self.body.live or not (
+            node.type == "Mul" or (is_ours and node.type == "Fill")
+        ):
             return None
         slot = 0 if node.inputs[1] in gradients else 1
         if node.inputs[slot] in gradients or node.inputs[slot].tensor.shape.rank != 0:
             return None
         frames = origins.stack_of(self.forward_ops.get(node, node).traced)
-        is_scale = _OUR_SCOPES.search(node.name) or any(f.name in _SCALING_METHODS for f in frames)
-        return slot if is_scale else None
+        return slot if is_ours or any(f.name in _SCALING_METHODS for f in frames) else None
+
+
+def _is_a_gradient(value: Value, exit_: Exit) -> bool:
+    """In a rewritten graph, the tape's seed leaves only to be multiplied by the scale."""
+    narrow = value.node.inputs[0] if widens(value.node) else value
+    ours = [_OUR_SCOPES.search(node.name) for node, _ in exit_.readers]
+    return value.dtype.is_floating and not (narrow.node.is_seed and ours and all(ours))

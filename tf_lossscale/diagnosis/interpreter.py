@@ -50,7 +50,9 @@ class Shared:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.root = Frame(program.body, program.library, None, program.given)
+        self.root = Frame(
+            program.body, program.library, None, program.given, is_compiled=program.is_compiled
+        )
         self.draws: dict[Site, list[list[tf.Tensor]]] = collections.defaultdict(list)
         self.left_out: dict[Site, None] = {}
         self.failed_assertions: dict[Site, tf.errors.OpError] = {}

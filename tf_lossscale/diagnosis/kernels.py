@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +19,8 @@ _PYTHON = re.compile(r"(Eager)?PyFunc\w*")
 # TensorFlow calls these stateful, but running them changes nothing that lasts.
 _HARMLESS = re.compile(r"Cudnn\w+|Empty|Timestamp|LookupTable(Find|Size|Export)\w*|ReadVariableOp")
 _FOR_VARIABLES = re.compile(r"Assign|Resource|Rng|Var")
+# At this output or NaN, TensorFlow's kernel gives 0 for a gradient of 0, and XLA gives NaN.
+_POLES = {"SqrtGrad": 0.0, "RsqrtGrad": math.inf, "ReciprocalGrad": math.inf}
 # Any constant would do. An op with the same seeds as an eager op would share its generator.
 _OTHER_STREAM = 0x5CA1AB1E
 
@@ -62,8 +65,9 @@ class Kernel:
         writes: It may write the variables that it is given.
     """
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, *, compiled: bool) -> None:
         self._node = node
+        self._pole = _POLES.get(node.type) if compiled else None
         op = node.op
         self._constant = None
         values = {}
@@ -103,6 +107,10 @@ class Kernel:
         copies = {at: tf.Variable(inputs[at], trainable=False) for at in variables}
         inputs = [copies[at].handle if at in copies else one for at, one in enumerate(inputs)]
         outputs = run_op(self._node.type, inputs, self._attributes[wide], len(self._node.outputs))
+        if self._pole is not None and inputs[0].dtype.is_floating:
+            y, dy = inputs
+            undefined = (tf.equal(tf.abs(y), self._pole) | tf.math.is_nan(y)) & tf.equal(dy, 0)
+            outputs = [tf.where(undefined, tf.constant(math.nan, y.dtype), outputs[0])]
         return outputs + [copy.read_value() for copy in copies.values() if self.writes]
 
     def run_as_traced(

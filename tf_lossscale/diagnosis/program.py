@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -43,6 +44,9 @@ class Program:
         run_outside: Runs an op that needs a resource of a Session, such as a vocabulary.
         notes: What the user should know about how the step was obtained.
         library: The functions that the graph calls.
+        is_compiled: Whether XLA compiles the whole step.
+        is_narrowed: Whether Grappler will turn some ops to half precision, which no run here does.
+        nan_arguments: The arguments that are NaN but no tensor, and so constants of the graph.
     """
 
     body: Body
@@ -52,6 +56,9 @@ class Program:
     run_outside: Callable[[Node, list[tf.Tensor | None]], list[tf.Tensor]] | None = None
     notes: tuple[str, ...] = ()
     library: Library = dataclasses.field(default_factory=Library)
+    is_compiled: bool = False
+    is_narrowed: bool = False
+    nan_arguments: tuple[str, ...] = ()
 
     def name_of(self, given: Given, layer: str) -> str:
         """The name of a variable, told from others of that name by the layer that reads it."""
@@ -84,7 +91,9 @@ def trace(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
     owner = getattr(step, "__self__", None)
     scaler = getattr(owner, MODEL_SCALER, None)
     args = _as_declared(step, args)
+    compiled = getattr(owner, "jit_compile", False) is True
     if isinstance(step, Rewritten):
+        compiled = step._is_compiled
         step, scaler = step.python_function, step.scaler
     arguments = _Arguments(step, args, kwargs)
     strategy = getattr(owner, "distribute_strategy", None)
@@ -120,7 +129,17 @@ def trace(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
             given[value] = Given("variable", variable.name, stored, variable.trainable)
             handles[value] = tensor
     scale = 1.0 if scaler is None else float(scaler.loss_scale)
-    return Program(body, given, scale, handles, library=library)
+    options = tf.config.optimizer.get_experimental_options()
+    return Program(
+        body,
+        given,
+        scale,
+        handles,
+        library=library,
+        is_compiled=compiled,
+        is_narrowed=any(on for name, on in options.items() if "auto_mixed_precision" in name),
+        nan_arguments=tuple(arguments.nans),
+    )
 
 
 def _as_fit_runs_it(train_step: Any, strategy: tf.distribute.Strategy) -> Any:
@@ -189,15 +208,17 @@ class _Arguments:
         self._leaves = []
         self.names: list[str] = []
         self.tensors: list[tf.Tensor] = []
+        self.nans: list[str] = []
         for name, leaf in (leaf for pair in named for leaf in named_leaves(*pair)):
             if isinstance(leaf, tf.data.Dataset | tf.data.Iterator):
                 raise cannot_diagnose(
                     f"`{name}` is a dataset or an iterator, and drawing from it would change it. "
                     "Pass one batch to a step that takes a batch."
                 )
-            self._leaves.append(
-                tf.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
-            )
+            is_array = isinstance(leaf, np.ndarray)
+            self._leaves.append(tf.convert_to_tensor(leaf) if is_array else leaf)
+            if isinstance(leaf, float | np.floating) and math.isnan(leaf):
+                self.nans.append(name)
             for part in self._parts(self._leaves[-1]):
                 if _is_data(part):
                     self.names.append(name)

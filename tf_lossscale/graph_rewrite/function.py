@@ -12,7 +12,12 @@ from typing import Any
 import tensorflow as tf
 
 from tf_lossscale._tf.contexts import adding_ops, in_xla_context
-from tf_lossscale._tf.tracing import clone_function, make_when_restored, never_eager
+from tf_lossscale._tf.tracing import (
+    clone_function,
+    is_compiled_function,
+    make_when_restored,
+    never_eager,
+)
 from tf_lossscale.config import as_rule
 from tf_lossscale.graph_rewrite import registration, rewriter
 from tf_lossscale.graph_rewrite.errors import refusal
@@ -147,6 +152,10 @@ class Rewritten(tf.Module):
     def python_function(self) -> Any:
         """The step as it was written, as on a `tf.function`."""
         return _python_function(self._traces.request.fn)
+
+    @property
+    def _is_compiled(self) -> bool:
+        return is_compiled_function(self._traces.request.fn)
 
     @property
     def __signature__(self) -> inspect.Signature:

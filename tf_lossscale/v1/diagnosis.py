@@ -9,15 +9,18 @@ from typing import Any
 import tensorflow as tf
 
 from tf_lossscale._tf.eager_ops import eager_mode
+from tf_lossscale._tf.estimators import warm_start_settings
 from tf_lossscale._tf.handles import handle_of
+from tf_lossscale._tf.sessions import asks_for_half_precision
 from tf_lossscale.diagnosis.api import diagnose_program
 from tf_lossscale.diagnosis.program import Given, Program, cannot_diagnose, named_leaves
 from tf_lossscale.diagnosis.result import Diagnosis
 from tf_lossscale.graph_rewrite.view.graph import Body, Node
 from tf_lossscale.step.skipping import variable_name
+from tf_lossscale.v1.saving import allow_fresh_scaler_by_default
 
 _v1 = tf.compat.v1
-_NO_CHECKPOINT = "The Estimator has no checkpoint, so its variables have their initial values."
+_NO_CHECKPOINT = "The Estimator has no checkpoint, so its variables have their first values."
 
 
 def diagnose(estimator: Any, input_fn: Callable[..., Any]) -> Diagnosis:
@@ -50,6 +53,9 @@ def diagnose(estimator: Any, input_fn: Callable[..., Any]) -> Diagnosis:
             for variable in _v1.global_variables() + _v1.local_variables()
         }
         reads = {value: _read(value.tensor) for value in variables}
+        if not checkpoint and (warm_start := warm_start_settings(estimator)):
+            _v1.train.warm_start(*warm_start)
+        allow_fresh_scaler_by_default(graph)
         creator = _v1.train.ChiefSessionCreator(
             spec.scaffold, config=config.session_config, checkpoint_filename_with_path=checkpoint
         )
@@ -68,7 +74,10 @@ def diagnose(estimator: Any, input_fn: Callable[..., Any]) -> Diagnosis:
                 return [tf.constant(array) for array in session.run(node.op.outputs, feed)]
 
             notes = () if checkpoint else (_NO_CHECKPOINT,)
-            return diagnose_program(Program(body, given, run_outside=run_outside, notes=notes))
+            narrowed = asks_for_half_precision(config.session_config)
+            return diagnose_program(
+                Program(body, given, run_outside=run_outside, notes=notes, is_narrowed=narrowed)
+            )
 
 
 def _as_resource(create: Callable[..., Any], **options: Any) -> Any:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 
-from tf_lossscale._tf.functions import copy_function_graph, function_definition, traced_ops
+from tf_lossscale._tf.functions import copy_function_graph, must_compile, traced_ops
 from tf_lossscale.graph_rewrite.find.regions import Region, find_regions
 from tf_lossscale.graph_rewrite.view import facts
 from tf_lossscale.graph_rewrite.view.graph import Body, Library, Node, Value
@@ -174,9 +174,8 @@ class Framing:
     ) -> Frame | None:
         graph = parent.body.graph
         body = Body(copy_function_graph(graph, name), traced=traced_ops(graph, name))
-        attributes = function_definition(graph, name).attr
-        compiled = "_XlaMustCompile" in attributes and attributes["_XlaMustCompile"].b
-        child = self.fill(Frame(body, name, parent.xla or compiled, bound(body, arguments)))
+        compiled = parent.xla or must_compile(graph, name)
+        child = self.fill(Frame(body, name, compiled, bound(body, arguments)))
         for region in child.spans:
             region.inner |= inner
         return child if child.spans else None

@@ -15,7 +15,7 @@ from tf_lossscale.graph_rewrite.decide.frames import Frame
 from tf_lossscale.graph_rewrite.edit.fetchable import keep_true_size
 from tf_lossscale.graph_rewrite.find.regions import Region
 from tf_lossscale.graph_rewrite.view import op_kinds
-from tf_lossscale.graph_rewrite.view.facts import HALVES
+from tf_lossscale.graph_rewrite.view.facts import HALVES, PROBE_SCOPE
 from tf_lossscale.graph_rewrite.view.graph import Edge, Node, Value, reach
 from tf_lossscale.step import seeds
 from tf_lossscale.step.skipping import as_separate_tasks, zero_unless
@@ -154,7 +154,7 @@ class ScaledPass:
             order = tf.constant([place[value] for value in region.exits], tf.int64)
             stats = GradientStats.from_per_tensor_amax(tf.gather(amaxes, order))
         if region.probes:
-            with tf.device(region.probes[0].node.op.device):
+            with tf.device(region.probes[0].node.op.device), tf.name_scope(PROBE_SCOPE):
                 spoilt = any_nan([value.tensor for value in region.probes])
                 stats = stats._replace(loss_finite=~spoilt)
         return stats if scale is None else stats._replace(scale=scale)

@@ -8,6 +8,8 @@ from tf_lossscale.graph_rewrite.view import op_kinds
 from tf_lossscale.graph_rewrite.view.graph import Node, Value
 from tf_lossscale.graph_rewrite.view.op_table import groups_of
 
+#: The name scope in which a rewritten graph searches forward values for NaN.
+PROBE_SCOPE = "tfls_probes"
 HALVES = (tf.float16, tf.bfloat16)
 # Zeros are made close to where they are used. Missing some costs only precision.
 _ZERO_SEARCH_DEPTH = 8
@@ -37,9 +39,9 @@ def is_zero(value: Value, depth: int = _ZERO_SEARCH_DEPTH) -> bool:
 
 
 def ignores_scale(node: Node) -> bool:
-    """Whether an op gives the same for a scaled input: its shape, or whether it is zero."""
+    """Whether an op gives the same for a scaled input: its shape, or whether it is zero or NaN."""
     tests_for_zero = node.type == "Cast" and node.backward and node.outputs[0].dtype == tf.bool
-    return tests_for_zero or node.type in op_kinds.SHAPE_ONLY
+    return tests_for_zero or node.type in op_kinds.SHAPE_ONLY or PROBE_SCOPE in node.name
 
 
 def widens(node: Node) -> bool:
