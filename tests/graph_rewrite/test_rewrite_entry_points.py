@@ -171,8 +171,10 @@ def test_zero_mode_runs_the_optimizer_on_zeros(compiled):
 def test_batch_statistics_survive_a_bad_batch_and_with_protect_any_skip(compiled, protected):
     bench = Bench()
     norm = bench.layer(tf.keras.layers.BatchNormalization, [1, WIDTH])
+    # XLA may leave out a cast to float16 and back, so something has to compute in it.
+    weight = bench.weight()
     train = tf.function(
-        bench.step(lambda x: bench.loss(norm(tf.cast(x, tf.float16), training=True))),
+        bench.step(lambda x: bench.loss(bench.dense(norm(x, training=True), weight))),
         jit_compile=compiled,
     )
     step = tfls.rewrite(train, protect=norm.non_trainable_variables if protected else ())
