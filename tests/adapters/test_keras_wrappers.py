@@ -207,6 +207,39 @@ def test_protect_waits_for_a_model_that_the_first_step_builds(kit, form):
     assert bits(model.weights) == before
 
 
+@pytest.mark.parametrize("form", ["model", "variables", "frozen_later"])
+def test_skip_keeps_what_another_model_taught_a_frozen_layer(kit, form):
+    critic = kit.plain(kit.optimizers.SGD(0.125), normalized=True)
+    critic.train_on_batch(X, Y)
+    critic.trainable = form == "frozen_later"
+    layers = kit.keras.layers
+    both = kit.keras.Sequential([kit.keras.Input((3,)), layers.BatchNormalization(), critic])
+    protect = both.non_trainable_weights if form == "variables" else both
+    wrapper = kit.wrap(kit.optimizers.SGD(0.125), protect=protect)
+    critic.trainable = False
+    both.compile(wrapper, "mse")
+    both.train_on_batch(X, Y)
+    stale = bits(critic.weights)
+    critic.train_on_batch(X * 2, Y)
+    assert not set(stale) & set(bits(critic.weights))
+    before = bits(both.weights)
+    both.train_on_batch(BROKEN, Y)
+    assert (bits(both.weights), wrapper.scaler.report().skipped_steps) == (before, 1)
+
+
+def test_layer_that_is_unfrozen_later_is_protected_and_keeps_its_training(kit):
+    model = kit.keras.Sequential([kit.keras.Input((3,)), kit.keras.layers.BatchNormalization()])
+    model.trainable = False
+    wrapper = kit.wrap(kit.optimizers.SGD(0.125), protect=model)
+    model.trainable = True
+    model.compile(wrapper, "mse")
+    model.train_on_batch(X, X)
+    before = bits(model.weights)
+    model.train_on_batch(X * 2, BROKEN)
+    assert bits(model.weights) == before
+    assert len(wrapper.get_config()["protect"]) == 2
+
+
 def test_protect_that_can_name_nothing_yet_is_warned_of(kit):
     norm, weight = kit.keras.layers.BatchNormalization(), tf.Variable(1.0)
     with pytest.warns(UserWarning, match="protect=model"):

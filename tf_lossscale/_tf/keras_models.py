@@ -15,6 +15,24 @@ def is_compiled(model: Any) -> bool:
     return bool(getattr(model, "compiled", None) is True or getattr(model, "_is_compiled", False))
 
 
+def layers_in(layer: Any) -> list[Any]:
+    """A layer or model, and all the layers inside it."""
+    return list(layer._flatten_layers())
+
+
+def weights_made_trainable(layer: Any) -> list[Any]:
+    """A layer's own weights that are for an optimizer, whether or not they are frozen now."""
+    keras_2 = hasattr(layer, "_trainable_weights")
+    return list(layer._trainable_weights if keras_2 else layer._trainable_variables)
+
+
+def own_weights(layer: Any) -> list[Any]:
+    """A layer's weights, without those of the layers inside it."""
+    keras_2 = hasattr(layer, "_trainable_weights")
+    state = layer._non_trainable_weights if keras_2 else layer._non_trainable_variables
+    return [*weights_made_trainable(layer), *state]
+
+
 @contextlib.contextmanager
 def lent(model: Any, attributes: dict[str, Any]) -> Iterator[None]:
     """Gives the model these attributes for a while, past Keras's tracking."""

@@ -265,6 +265,7 @@ class KerasWrapper:
         if self._tfls_model is None:
             model = model_at_work(self._keras.Model)
             self._tfls_model = (lambda: None) if model is None else weakref.ref(model)
+            self._tfls_wrapping.last_good.model = self._tfls_model
 
     def _added_children(self) -> dict[str, Any]:
         return self._tfls_wrapping.children

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,16 @@ import tensorflow as tf
 
 from tf_lossscale._tf.contexts import in_save_context
 from tf_lossscale._tf.handles import handle_of
+from tf_lossscale._tf.keras_models import layers_in, own_weights, weights_made_trainable
 from tf_lossscale.adapters.handover import replica_local
 from tf_lossscale.step.kept import Kept
-from tf_lossscale.step.protection import is_layer, is_unbuilt, protected_variables
+from tf_lossscale.step.protection import (
+    is_layer,
+    is_unbuilt,
+    named_by,
+    protected_variables,
+    shards_of,
+)
 from tf_lossscale.step.replicas import copies_of, own_copy
 from tf_lossscale.step.skipping import variable_name
 
@@ -31,12 +38,29 @@ def _is_finite(variable: tf.Variable) -> bool:
     return not variable.dtype.is_floating or bool(tf.reduce_all(tf.math.is_finite(variable)))
 
 
+def _key(variable: Any) -> int:
+    return id(copies_of(variable)[0])
+
+
+def _keys(variables: Iterable[Any]) -> set[int]:
+    return {_key(shard) for variable in variables for shard in shards_of(variable)}
+
+
+def _state_of(named: Any) -> list[Any]:
+    """What this names, less a layer's frozen weights, which something else may be training."""
+    if not is_layer(named):
+        return protected_variables([named])
+    trained = _keys(one for layer in layers_in(named) for one in weights_made_trainable(layer))
+    return [one for one in protected_variables(named) if _key(one) not in trained]
+
+
 class LastGood:
     """Copies of the protected variables, as the last applied step left them.
 
     Attributes:
         protected: The variables, once they are known.
         saved: The copies, and a `witness` of the weights that they go with.
+        model: Gives the model that takes the steps, if one is known.
     """
 
     def __init__(self, protect: Any) -> None:
@@ -44,6 +68,8 @@ class LastGood:
         self._protect = protect
         self._built = False
         self._witnessed: Any = None
+        self._layers: list[Any] = []
+        self.model: Callable[[], Any] = lambda: None
         self.protected: list[Any] = []
         self.saved = tf.Module()
         if isinstance(protect, list) and not protect:
@@ -62,7 +88,9 @@ class LastGood:
         """
         if self._built or (is_unbuilt(self._protect) and not in_step):
             return
-        protected = protected_variables(self._protect)
+        named = named_by(self._protect)
+        self._layers = [one for one in named if is_layer(one)]
+        protected = [variable for one in named for variable in _state_of(one)]
         if not protected and callable(self._protect) and not in_step:
             return
         if protected:
@@ -139,11 +167,20 @@ class LastGood:
     def restore(self, witness: tf.Tensor | None) -> None:
         """Undoes this replica's forward pass. `witness` is from before the step's update.
 
-        Copies that a load has gone past replace only values that are not finite.
+        Copies that a load has gone past replace only values that are not finite. So do those of
+        a frozen layer, which another model may have trained since.
         """
         if not self.protected:
             return
         seen = own_copy(self.saved.witness).read_value()
         current = tf.equal(seen, _CURRENT) | tf.equal(seen, witness)
-        for variable, copy in self._pairs():
-            Kept(handle_of(variable), copy.read_value()).put_back(current, or_spoilt=True)
+        frozen = self._frozen()
+        for whole, (variable, copy) in zip(self.protected, self._pairs(), strict=True):
+            trusted = tf.constant(False) if _key(whole) in frozen else current
+            Kept(handle_of(variable), copy.read_value()).put_back(trusted, or_spoilt=True)
+
+    def _frozen(self) -> set[int]:
+        """The weights of the layers that are frozen in this step."""
+        roots = filter(is_layer, [*self._layers, self.model()])
+        layers = [layer for root in roots for layer in layers_in(root)]
+        return _keys(one for layer in layers if not layer.trainable for one in own_weights(layer))

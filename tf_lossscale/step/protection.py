@@ -38,15 +38,20 @@ def shards_of(variable: Any) -> list[Any]:
     return list(variable) if is_partitioned(variable) else [variable]
 
 
+def named_by(protect: Any) -> list[Any]:
+    """The variables, layers and modules in a `protect` argument, which may be a function."""
+    if callable(protect) and not (is_layer(protect) or isinstance(protect, tf.Module)):
+        protect = protect()
+    return list(tf.nest.flatten(protect))
+
+
 def protected_variables(protect: Any) -> list[Any]:
     """The flat list that a `protect` argument names.
 
     That is variables, models and layers, which stand for their non-trainable weights, or a
     function that gives any of these.
     """
-    if callable(protect) and not (is_layer(protect) or isinstance(protect, tf.Module)):
-        protect = protect()
-    listed = [variable for one in tf.nest.flatten(protect) for variable in _variables_of(one)]
+    listed = [variable for one in named_by(protect) for variable in _variables_of(one)]
     variables = [shard for variable in listed for shard in shards_of(variable)]
     for variable in variables:
         if not (hasattr(variable, "assign") and hasattr(variable, "dtype")):
