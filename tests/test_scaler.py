@@ -442,6 +442,39 @@ def test_loss_that_is_made_from_a_scaled_one_is_refused(mode):
             run.compile(gradient, [])(1.0)
 
 
+@pytest.mark.parametrize("run", [lambda fn: fn, tf.function], ids=["eager", "function"])
+@pytest.mark.parametrize("form", ["new", "traced_earlier", "nested", "compiled"])
+def test_loss_that_another_function_scaled_is_refused_but_its_plain_twin_is_not(run, form):
+    scaler, weight = tfls.LossScaler(1024), tf.Variable([1.0, 2.0])
+
+    @tf.function(jit_compile=form == "compiled")
+    def inner():
+        squares = weight * weight
+        return {"scaled": tf.reduce_mean(scaler.scale(squares)), "plain": tf.reduce_mean(squares)}
+
+    losses = tf.function(lambda: inner()) if form == "nested" else inner
+    if form != "new":
+        assert losses()["scaled"] == 2560
+
+    def gradient(name):
+        with tf.GradientTape() as tape:
+            loss = losses()[name] + 1
+        return scaler.gradient(tape, loss, weight)[0]
+
+    for _ in range(2):
+        with pytest.raises(ValueError, match="scaled twice"):
+            run(gradient)("scaled")
+    assert run(gradient)("plain").numpy().tolist() == [1, 2]
+
+
+def test_what_another_function_scaled_and_unscaled_is_a_plain_loss():
+    scaler, weight = tfls.LossScaler(1024), tf.Variable(3.0)
+    square = tf.function(lambda: scaler.unscale(scaler.scale(weight * weight))[0])
+    with tf.GradientTape() as tape:
+        loss = square()
+    assert scaler.gradient(tape, loss, weight)[0] == 6.0
+
+
 def test_penalty_that_was_scaled_and_unscaled_is_a_plain_loss():
     scaler, weight, x = tfls.LossScaler(), tf.Variable(3.0), tf.constant(1.0)
     with tf.GradientTape() as tape:

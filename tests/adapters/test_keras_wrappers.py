@@ -168,6 +168,18 @@ def test_scaler_options_reach_the_scaler(kit):
     assert (steps.wrapper.scaler.patience, float(steps.wrapper.loss_scale)) == (7, 2**14)
 
 
+@pytest.mark.parametrize("inner", [lambda fn: fn, tf.function], ids=["plain", "traced"])
+@pytest.mark.parametrize("run", [lambda fn: fn, tf.function], ids=["eager", "function"])
+def test_keras_2_refuses_to_minimize_a_loss_that_is_made_from_a_scaled_one(run, inner):
+    steps = Steps(Kit(2))
+    loss = inner(lambda: tf.reduce_mean(steps.scale(steps.weight * [1.0, 2.0])))
+    loss()
+    with pytest.raises(ValueError, match="scaled twice"):
+        run(lambda: steps.wrapper.minimize(loss, [steps.weight]))()
+    steps.wrapper.minimize(inner(lambda: steps.weight * 3), [steps.weight])
+    assert steps.weight.numpy() == -3.0
+
+
 def test_keras_2_minimizes_a_function():
     steps = Steps(Kit(2))
     steps.wrapper.minimize(lambda: steps.weight * 3, [steps.weight])

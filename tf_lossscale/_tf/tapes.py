@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import backprop, record
+from tensorflow.python.eager.polymorphic_function import transform
 
 
 def tape_is_recording() -> bool:
@@ -28,6 +30,18 @@ def on_backward_pass(tensor: tf.Tensor, callback: Callable[[], None]) -> tf.Tens
         copy = tf.identity(tensor)
     record.record_operation("tfls_backward_pass", [copy], [tensor], backward)
     return copy
+
+
+def on_traced_function(callback: Callable[[Any], None]) -> None:
+    """Calls back with each concrete function that is traced from now on."""
+    if callback not in transform.CONCRETE_FUNCTION_CALLBACKS:
+        transform.CONCRETE_FUNCTION_CALLBACKS.append(callback)
+
+
+def map_results(function: Any, change: Callable[[Any], Any]) -> None:
+    """Passes the result of each call of this one concrete function through `change`."""
+    reference, call = weakref.ref(function), type(function)._call_flat
+    function._call_flat = lambda *args, **kwargs: change(call(reference(), *args, **kwargs))
 
 
 def on_eager_variable_gradient(callback: Callable[[], None] | None) -> None:
