@@ -103,6 +103,22 @@ def test_file_names_only_keras_and_loads_as_a_model_that_keras_scales(saved):
     assert (report.steps, report.scale) == (0, 8 if kit.version == 3 else 2**15)
 
 
+@pytest.mark.parametrize("legacy", [False, True], ids=["new", "legacy"])
+def test_wrapper_that_the_user_chose_comes_back_under_any_policy(kit, tmp_path, legacy):
+    if legacy and kit.version == 3:
+        pytest.skip("Only Keras 2 has legacy optimizers.")
+    wrap, path = kit.keras.mixed_precision.LossScaleOptimizer, str(tmp_path / "a.keras")
+    inner = (kit.optimizers.legacy if legacy else kit.optimizers).SGD(0.125)
+    with kit.mixed_float16():
+        model = kit.plain(wrap(inner, initial_scale=512.0))
+    kit.rewrite_model(model)
+    model.train_on_batch(X, Y)
+    model.save(path)
+    loaded = kit.keras.models.load_model(path)
+    assert isinstance(loaded.optimizer, wrap) and loaded.optimizer.initial_scale == 512
+    assert kit.rewrite_model(loaded).report().steps == 1
+
+
 @pytest.mark.parametrize("mixed", [False, True], ids=["bare", "wrapped"])
 @pytest.mark.parametrize("name", ["a.weights.h5", "checkpoint"])
 def test_file_from_before_scaling_gives_the_optimizer_and_no_counts(kit, tmp_path, name, mixed):

@@ -125,12 +125,10 @@ class ModelFiles:
             return config
         serialize, config = self._keras.saving.serialize_keras_object, dict(config)
         if "optimizer" in config and hasattr(optimizer, "get_config"):
-            # Keras 3's wrapper has a layout of its own. With it, a loaded model that trains on
-            # without rewrite_model is still scaled, as it would have been.
-            keras_3 = hasattr(optimizer, "scale_loss")
-            wrapped = keras_3 and self._wrapper is not None
-            config["optimizer"] = serialize(self._wrapper if wrapped else optimizer)
-            if keras_3 and "jit_compile" in config:
+            # With Keras's wrapper, a loaded model that trains on without rewrite_model is still
+            # scaled, as it would have been.
+            config["optimizer"] = serialize(optimizer if self._wrapper is None else self._wrapper)
+            if hasattr(optimizer, "scale_loss") and "jit_compile" in config:
                 config["auto_scale_loss"] = False
         note = Note(
             self._scaler.rule.to_config(),
