@@ -6,7 +6,7 @@ import zipfile
 import numpy as np
 import pytest
 import tensorflow as tf
-from frameworks import KERAS_VERSIONS
+from frameworks import KERAS_VERSIONS, needs_keras_3
 from keras_models import BROKEN, Kit, X, Y, bits, fit, kit, state  # noqa: F401
 
 import tf_lossscale as tfls
@@ -138,6 +138,19 @@ def test_file_from_before_scaling_gives_the_optimizer_and_no_counts(kit, tmp_pat
     assert state(model) == bits([*before.weights, *inner.variables])
     report = model._tfls_scaler.report()
     assert (report.steps, report.scale) == (0, 8)
+
+
+@needs_keras_3
+@pytest.mark.parametrize("route", ["rewritten", "wrapper"])
+def test_file_of_a_wrapper_that_was_never_built_gives_its_optimizers_rate(tmp_path, route):
+    kit, path = Kit(3), str(tmp_path / "a.weights.h5")
+    with kit.mixed_float16():
+        kit.plain(kit.optimizers.RMSprop(0.25)).save_weights(path)
+    inner = kit.optimizers.RMSprop(0.5)
+    model = kit.plain(inner if route == "rewritten" else kit.wrap(inner, RULE))
+    scaler = kit.rewrite_model(model, RULE) if route == "rewritten" else model.optimizer.scaler
+    model.load_weights(path)
+    assert (inner.learning_rate.numpy(), inner.built, scaler.report().scale) == (0.25, False, 8)
 
 
 def test_backup_and_restore_resumes_bit_identically(kit, tmp_path):

@@ -17,7 +17,8 @@ from tf_lossscale.step.skipping import variable_name
 
 _SCALER, _PROTECTED = "scaler.", "protected."
 # Keras 3's wrapper writes two dummies, its counter and its scale before the optimizer's values.
-_BUILT_IN_COUNTER, _BUILT_IN_SCALE, _BUILT_IN_OWN = "2", "3", 4
+# Until it is built, it has only the dummies.
+_BUILT_IN_COUNTER, _BUILT_IN_SCALE, _BUILT_IN_OWN, _BUILT_IN_DUMMIES = "2", "3", 4, 2
 
 
 def read(store: Any) -> dict[str, np.ndarray]:
@@ -45,11 +46,11 @@ def scaler_values(values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 def optimizer_values(values: dict[str, np.ndarray]) -> tuple[dict[str, Any], ForeignState | None]:
     """The values of the bare optimizer, and the state of Keras 3's wrapper if that wrote them."""
     numbered = {key: value for key, value in values.items() if key.isdigit()}
-    if scaler_values(values) or not _is_built_in(numbered):
-        return numbered, None
+    own = 0 if scaler_values(values) else _count_of_built_in(numbered)
+    bare = {str(at): numbered[str(at + own)] for at in range(len(numbered) - own)}
+    if own < _BUILT_IN_OWN:
+        return bare, None
     scale, good_steps = float(numbered[_BUILT_IN_SCALE]), int(numbered[_BUILT_IN_COUNTER])
-    count = len(numbered) - _BUILT_IN_OWN
-    bare = {str(at): numbered[str(at + _BUILT_IN_OWN)] for at in range(count)}
     return bare, ForeignState("Keras 3", "", scale, good_steps)
 
 
@@ -88,11 +89,13 @@ def load(wrapping: Wrapping, inner: Any, store: Any) -> None:
         last_good.refresh(current=False)
 
 
-def _is_built_in(numbered: dict[str, np.ndarray]) -> bool:
-    """Whether these are an integer, a rate of 0, an integer, a float and an integer."""
+def _count_of_built_in(numbered: dict[str, np.ndarray]) -> int:
+    """How many values are Keras 3's wrapper's, going by their types and its rate of 0."""
     first = [numbered.get(str(at)) for at in range(_BUILT_IN_OWN + 1)]
     kinds = "".join("?" if one is None or one.shape else one.dtype.kind for one in first)
-    return kinds == "ififi" and bool(numbered["1"] == 0)
+    if not kinds.startswith("ifi") or numbered["1"] != 0:
+        return 0
+    return _BUILT_IN_OWN if kinds == "ififi" else _BUILT_IN_DUMMIES
 
 
 def positions_of(protected: list[Any], model: Any) -> list[int]:
