@@ -4,6 +4,7 @@ import contextlib
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from frameworks import KERAS_VERSIONS, adapter_of, keras_of
 
 X = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)
@@ -38,6 +39,33 @@ class Kit:
     def plain(self, optimizer=None, *, normalized=False, **options):
         model = self.model(normalized=normalized)
         model.compile(optimizer or self.optimizers.Adam(0.125), "mse", **options)
+        return model
+
+    def with_own_optimizer(self, optimizer):
+        """A model whose step uses an optimizer in an attribute, as a GAN's does."""
+        kit = self
+
+        class Own(self.keras.Model):
+            def __init__(self):
+                super().__init__()
+                self.net = kit.model()
+
+            def call(self, x):
+                return self.net(x)
+
+            def train_step(self, data):
+                own, weights = self.own, self.net.trainable_weights
+                with tf.GradientTape() as tape:
+                    loss = tf.reduce_mean((tf.cast(self(data[0]), tf.float32) - data[1]) ** 2)
+                    if kit.version == 3:
+                        loss = own.scale_loss(loss)
+                own.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+                return {"loss": loss}
+
+        model = Own()
+        model(X)
+        model.compile()
+        model.own = optimizer
         return model
 
     def compiled(self, rule=None, *, inner=None, normalized=False, eager=True, **options):

@@ -220,3 +220,39 @@ def test_optimizer_made_of_several_is_saved_whole(tmp_path):
     loaded.optimizer.build(loaded.trainable_variables)
     loaded.load_weights(path)
     assert state(loaded) == state(model)
+
+
+@pytest.mark.parametrize("eager", [True, False], ids=["eager", "function"])
+@pytest.mark.parametrize("legacy", [False, True], ids=["new", "legacy"])
+def test_weights_file_resumes_a_wrapper_that_is_not_built(kit, tmp_path, legacy, eager):
+    if legacy and kit.version == 3:
+        pytest.skip("Only Keras 2 has legacy optimizers.")
+    adam = (kit.optimizers.legacy if legacy else kit.optimizers).Adam
+    model, between, loaded = (kit.compiled(RULE, inner=adam(0.125), eager=eager) for _ in range(3))
+    path = str(tmp_path / "a.weights.h5")
+    model.train_on_batch(X, Y)
+    model.save_weights(path)
+    between.load_weights(path)
+    between.save_weights(path)
+    loaded.load_weights(path)
+    for one in (model, loaded):
+        # A rate that is set after the load, as by a callback, stands.
+        one.optimizer.learning_rate = 0.5
+        for x in (BROKEN, X * 2):
+            one.train_on_batch(x, Y)
+    ours, theirs = (
+        bits([*one.weights, *one.optimizer.variables[: -len(one.optimizer.scaler.state.by_name)]])
+        for one in (loaded, model)
+    )
+    assert ours == theirs
+
+
+def test_values_that_turn_out_not_to_fit_are_dropped_with_a_warning(kit, tmp_path):
+    path = str(tmp_path / "a.weights.h5")
+    model, loaded = kit.compiled(), kit.compiled(inner=kit.optimizers.SGD(0.5, momentum=0.5))
+    model.train_on_batch(X, Y)
+    model.save_weights(path)
+    loaded.load_weights(path)
+    with pytest.warns(UserWarning, match="starts afresh"):
+        loaded.train_on_batch(X, Y)
+    assert (loaded.optimizer.iterations.numpy(), loaded.optimizer.learning_rate.numpy()) == (1, 0.5)

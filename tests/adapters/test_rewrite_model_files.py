@@ -1,5 +1,6 @@
 """The files of a model that went through `rewrite_model`."""
 
+import contextlib
 import json
 import zipfile
 
@@ -169,6 +170,45 @@ def test_backup_and_restore_resumes_bit_identically(kit, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         run(backup(), Interrupt())
     assert run(backup()) == run()
+
+
+@pytest.mark.parametrize("route", ["weights", "saved_again", "backup", "replicas"])
+def test_optimizer_in_an_attribute_resumes_though_it_is_not_built(kit, tmp_path, route):
+    replicas = route == "replicas"
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]) if replicas else None
+
+    def new():
+        with strategy.scope() if replicas else contextlib.nullcontext():
+            model = kit.with_own_optimizer(kit.optimizers.Adam(0.125))
+        kit.rewrite_model(model, RULE)
+        return model
+
+    model, resumed, path = new(), new(), str(tmp_path / "a.weights.h5")
+    if route == "backup":
+
+        def interrupt(epoch, logs):
+            if epoch:
+                raise KeyboardInterrupt
+
+        backup = lambda: kit.keras.callbacks.BackupAndRestore(str(tmp_path))  # noqa: E731
+        stop = kit.keras.callbacks.LambdaCallback(on_epoch_begin=interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            fit(new(), [X, X * 2], backup(), stop, epochs=2)
+        fit(model, [X, X * 2], epochs=2)
+        fit(resumed, [X, X * 2], backup(), epochs=2)
+    else:
+        fit(model, [X, X * 2])
+        model.save_weights(path)
+        resumed.load_weights(path)
+        if route == "saved_again":
+            resumed.save_weights(path)
+            resumed = new()
+            resumed.load_weights(path)
+        for one in (model, resumed):
+            fit(one, [X * 3, X])
+    assert bits([*resumed.net.weights, *resumed.own.variables]) == bits(
+        [*model.net.weights, *model.own.variables]
+    )
 
 
 def test_keras_2_resumes_from_a_saved_model(tmp_path):

@@ -27,6 +27,11 @@ def build_legacy_optimizer(optimizer: Any, variables: Sequence[Any]) -> None:
     optimizer._create_all_weights(variables)
 
 
+def build_method_name(optimizer: Any) -> str:
+    """The method in which a Keras optimizer makes its slots."""
+    return "_create_all_weights" if is_legacy(optimizer) else "build"
+
+
 def legacy_gradients(optimizer: Any, loss: Any, variables: Any, tape: Any, seed: Any) -> Any:
     """`compute_gradients`, which such an optimizer keeps to itself."""
     return optimizer._compute_gradients(loss, variables, seed, tape=tape)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tf_lossscale.adapters import keras_slots
 from tf_lossscale.adapters.importing import take_over_if_usable
 from tf_lossscale.adapters.wrapping import Wrapping
 from tf_lossscale.config.checkpoints import ForeignState
@@ -54,9 +55,10 @@ def optimizer_values(values: dict[str, np.ndarray]) -> tuple[dict[str, Any], For
     return bare, ForeignState("Keras 3", "", scale, good_steps)
 
 
-def save(wrapping: Wrapping, inner: Any, store: Any) -> None:
+def save(wrapping: Wrapping, inner: Any, standard: Any, store: Any) -> None:
     """Writes the optimizer's values as it would itself, and ours beside them by name."""
-    inner.save_own_variables(store)
+    standard.save_own_variables(store)
+    keras_slots.save_held(inner, store)
     save_scaler(wrapping.scaler, store)
     for at, variable in enumerate(wrapping.last_good.protected):
         store[f"{_PROTECTED}{at}"] = variable.numpy()
@@ -72,12 +74,13 @@ def save_as_built_in(scaler: LossScaler, wrapper: Any, store: Any) -> None:
         store[str(at)] = value
 
 
-def load(wrapping: Wrapping, inner: Any, store: Any) -> None:
+def load(wrapping: Wrapping, inner: Any, standard: Any, store: Any) -> None:
     """Reads what `save` wrote, or a bare optimizer, or Keras 3's own wrapper."""
     values = read(store)
     bare, foreign = optimizer_values(values)
     take_over_if_usable(wrapping.scaler, foreign)
-    inner.load_own_variables(bare)
+    if not keras_slots.hold(inner, bare):
+        standard.load_own_variables(bare)
     wrapping.scaler.state.load(scaler_values(values))
 
     last_good = wrapping.last_good

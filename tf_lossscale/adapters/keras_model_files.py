@@ -18,7 +18,7 @@ import numpy as np
 
 from tf_lossscale._tf.keras_wrappers import accept_wrapped_checkpoints, name_attribute, track
 from tf_lossscale._tf.optimizers import is_built, is_legacy
-from tf_lossscale.adapters import keras_files
+from tf_lossscale.adapters import keras_files, keras_slots
 from tf_lossscale.adapters.importing import take_over_if_usable
 from tf_lossscale.adapters.keras_optimizers import bare, optimizers_of
 from tf_lossscale.config.checkpoints import ForeignState
@@ -103,6 +103,7 @@ class ModelFiles:
             if not is_legacy(optimizer):
                 load = types.MethodType(self._load_optimizer, optimizer)
                 vars(optimizer)["load_own_variables"] = load
+                vars(optimizer)["save_own_variables"] = types.MethodType(_save_bare, optimizer)
             if hasattr(optimizer, "scale_loss"):
                 accept_wrapped_checkpoints(optimizer)
 
@@ -152,7 +153,7 @@ class ModelFiles:
     def _save_as_wrapped(self, store: Any) -> None:
         """Writes what Keras's wrapper would: its own group, and one for the optimizer inside."""
         optimizer = self._model.optimizer
-        del vars(optimizer)["save_own_variables"]
+        vars(optimizer)["save_own_variables"] = types.MethodType(_save_bare, optimizer)
 
         def save_inner(inner_store: Any) -> None:
             del vars(optimizer)["inner_optimizer"]
@@ -172,7 +173,8 @@ class ModelFiles:
             if not is_built(optimizer) and len(values) > len(optimizer.variables):
                 with model.distribute_strategy.scope():
                     optimizer.build(model.trainable_variables)
-        type(optimizer).load_own_variables(optimizer, values)
+        if not keras_slots.hold(optimizer, values):
+            type(optimizer).load_own_variables(optimizer, values)
 
     def _save_scaler(self, store: Any) -> None:
         keras_files.save_scaler(self._scaler, store)
@@ -184,6 +186,11 @@ class ModelFiles:
         self._scaler.state.load({**self._fresh, **values})
         if not values:
             take_over_if_usable(self._scaler, foreign)
+
+
+def _save_bare(optimizer: Any, store: Any) -> None:
+    type(optimizer).save_own_variables(optimizer, store)
+    keras_slots.save_held(optimizer, store)
 
 
 def _optimizer_settings(entry: Any) -> dict[str, Any]:

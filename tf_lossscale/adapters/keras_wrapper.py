@@ -254,11 +254,11 @@ class KerasWrapper:
 
     def save_own_variables(self, store: Any) -> None:
         """Writes the state to a Keras file."""
-        keras_files.save(self._tfls_wrapping, self._tfls_standard, store)
+        keras_files.save(self._tfls_wrapping, self._tfls_inner, self._tfls_standard, store)
 
     def load_own_variables(self, store: Any) -> None:
         """Reads the state from a Keras file, which may be from before scaling was added."""
-        keras_files.load(self._tfls_wrapping, self._tfls_standard, store)
+        keras_files.load(self._tfls_wrapping, self._tfls_inner, self._tfls_standard, store)
 
     def _note_model(self) -> None:
         """Remembers the model that is taking a step, for a config that is asked for by hand."""

@@ -1,0 +1,94 @@
+"""Holding a Keras file's values for an optimizer that is not built, which Keras would drop."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_lossscale._tf.optimizers import (
+    build_method_name,
+    create_legacy_scalars,
+    is_built,
+    is_legacy,
+)
+from tf_lossscale.step.replicas import copies_of
+
+_HELD = "_tfls_held"
+
+
+def _variables_of(optimizer: Any) -> list[Any]:
+    return list(optimizer.weights if is_legacy(optimizer) else optimizer.variables)
+
+
+def _assign(variable: Any, value: np.ndarray) -> None:
+    for copy in copies_of(variable):
+        copy.assign(value)
+
+
+def _fit(variables: list[Any], values: list[np.ndarray]) -> bool:
+    return [tuple(one.shape) for one in variables] == [one.shape for one in values]
+
+
+class _Held:
+    """The values. Those that have a variable already, such as the rate, are set at once."""
+
+    def __init__(self, optimizer: Any, values: list[np.ndarray]) -> None:
+        self.values, self._optimizer = values, optimizer
+        self._name = build_method_name(optimizer)
+        self._build = getattr(optimizer, self._name)
+        self._replaced = [variable.numpy() for variable in _variables_of(optimizer)]
+        for variable, value in zip(_variables_of(optimizer), values, strict=False):
+            _assign(variable, value)
+        vars(optimizer).update({_HELD: self, self._name: self._build_and_load})
+
+    def release(self) -> None:
+        """Leaves the optimizer to its own method again."""
+        own = vars(self._optimizer)
+        del own[_HELD], own[self._name]
+        if self._build != getattr(self._optimizer, self._name):
+            own[self._name] = self._build
+
+    @tf.autograph.experimental.do_not_convert
+    def _build_and_load(self, *args: Any, **kwargs: Any) -> None:
+        self.release()
+        with tf.init_scope():
+            self._build(*args, **kwargs)
+            variables, early = _variables_of(self._optimizer), len(self._replaced)
+            if _fit(variables, self.values):
+                for variable, value in zip(variables[early:], self.values[early:], strict=True):
+                    _assign(variable, value)
+                return
+            for variable, value, old in zip(variables, self.values, self._replaced, strict=False):
+                if np.array_equal(copies_of(variable)[0].numpy(), value):
+                    _assign(variable, old)
+        warnings.warn(
+            f"The {len(self.values)} values that were loaded for this "
+            f"{type(self._optimizer).__name__} do not fit its {len(variables)} variables, so it "
+            "starts afresh.",
+            stacklevel=2,
+        )
+
+
+def hold(optimizer: Any, saved: dict[str, np.ndarray]) -> bool:
+    """Keeps numbered values until the optimizer is built. False if they are to be loaded now."""
+    if _HELD in vars(optimizer):
+        vars(optimizer)[_HELD].release()
+    if saved and is_legacy(optimizer):
+        create_legacy_scalars(optimizer)
+    built = optimizer.get_slot_names() if is_legacy(optimizer) else is_built(optimizer)
+    variables, values = _variables_of(optimizer), [saved[str(at)] for at in range(len(saved))]
+    if built or len(values) <= len(variables) or not _fit(variables, values[: len(variables)]):
+        return False
+    _Held(optimizer, values)
+    return True
+
+
+def save_held(optimizer: Any, store: Any) -> None:
+    """Adds the values that are still held to those that the optimizer has written."""
+    if _HELD in vars(optimizer):
+        values = vars(optimizer)[_HELD].values
+        for at in range(len(_variables_of(optimizer)), len(values)):
+            store[str(at)] = values[at]
