@@ -160,6 +160,18 @@ def test_settings_of_a_wrapper_that_the_user_chose_become_the_rule(kit):
     assert kit.rewrite_model(model).rule == tfls.Backoff(initial_scale=8, growth_interval=5)
 
 
+def test_settings_of_a_wrapper_in_an_attribute_become_the_rule(kit):
+    wrap = lambda scale: kit.keras.mixed_precision.LossScaleOptimizer(  # noqa: E731
+        kit.optimizers.SGD(), initial_scale=scale, dynamic_growth_steps=5
+    )
+    with kit.mixed_float16():
+        one, two = (kit.with_own_optimizer(wrap(8.0)) for _ in range(2))
+    assert kit.rewrite_model(one).rule == tfls.Backoff(initial_scale=8, growth_interval=5)
+    two.other = wrap(4.0)
+    with pytest.warns(UserWarning, match="different settings"):
+        assert kit.rewrite_model(two).rule.initial_scale == 8
+
+
 def test_stall_raises_unless_a_monitor_says_otherwise(kit, tmp_path):
     model = kit.plain()
     scaler = kit.rewrite_model(model, patience=3)

@@ -154,6 +154,24 @@ def test_file_of_a_wrapper_that_was_never_built_gives_its_optimizers_rate(tmp_pa
     assert (inner.learning_rate.numpy(), inner.built, scaler.report().scale) == (0.25, False, 8)
 
 
+@needs_keras_3
+@pytest.mark.parametrize("unused_is_built", [False, True])
+def test_scale_of_a_wrapper_in_an_attribute_is_taken_from_a_file(tmp_path, unused_is_built):
+    kit, path = Kit(3), str(tmp_path / "a.weights.h5")
+    wrapper = kit.keras.optimizers.LossScaleOptimizer(kit.optimizers.Adam(), initial_scale=2.0**16)
+    with kit.mixed_float16():
+        before, model = map(kit.with_own_optimizer, (wrapper, kit.optimizers.Adam()))
+    if unused_is_built:
+        before.optimizer.build(before.trainable_variables)
+    before.train_on_batch(X / 64, Y / 64)
+    before.save_weights(path)
+    scaler = kit.rewrite_model(model)
+    model.load_weights(path)
+    model.own.build(model.trainable_variables)
+    assert scaler.report().scale == 2**16
+    assert bits(model.own.variables) == bits(wrapper.inner_optimizer.variables)
+
+
 def test_backup_and_restore_resumes_bit_identically(kit, tmp_path):
     class Interrupt(kit.keras.callbacks.Callback):
         def on_epoch_begin(self, epoch, logs=None):

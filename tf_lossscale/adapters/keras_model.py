@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +22,7 @@ from tf_lossscale.adapters.keras_model_files import ModelFiles, find_note
 from tf_lossscale.adapters.keras_monitor import MODEL_SCALER, KerasMonitor
 from tf_lossscale.adapters.keras_step import ScaledStep
 from tf_lossscale.adapters.keras_wrapper import choose_rule
+from tf_lossscale.rules import Backoff
 from tf_lossscale.scaler import LossScaler, check_options
 from tf_lossscale.step.protection import protected_variables
 
@@ -63,7 +65,7 @@ def rewrite_model(keras: Any, logs_type: type, model: Any, rule: Any, options: A
     if note is not None:
         options = {**note.options, **options}
     if rule is None:
-        rule = note.rule if note else _rule_of(wrappers[0]) if wrappers else None
+        rule = note.rule if note else _chosen_rule(wrappers)
     with model.distribute_strategy.scope():
         scaler = LossScaler(rule, **options)
     trained = [state for state in map(keras_optimizers.trained_state, wrappers) if state]
@@ -105,6 +107,18 @@ def _rule_of(wrapper: Any) -> Any:
     """The rule that the settings of Keras's wrapper ask for. Its defaults are `Backoff()`."""
     dynamic = getattr(wrapper, "dynamic", True)
     return choose_rule(None, dynamic, wrapper.initial_scale, wrapper.dynamic_growth_steps)
+
+
+def _chosen_rule(wrappers: list[Any]) -> Any:
+    """The first rule that is not the default, which `compile` gives even an unused optimizer."""
+    chosen = [rule for rule in map(_rule_of, wrappers) if rule != Backoff()]
+    if any(rule != chosen[0] for rule in chosen):
+        warnings.warn(
+            f"The model's wrappers have different settings, and all get one scale, under "
+            f"{chosen[0]}. Pass `rule` to choose another.",
+            stacklevel=4,
+        )
+    return chosen[0] if chosen else None
 
 
 def _bind(method: Any, base: Any, args: Any, kwargs: Any) -> inspect.BoundArguments:

@@ -80,8 +80,9 @@ class ModelFiles:
         self._keras, self._model, self._scaler = keras, model, scaler
         self._fresh = self._values()
         self._wrapper: Any = None
-        # What the optimizer's group held while a file is loaded: Keras's scaler, or our wrapper's.
-        self._foreign: ForeignState | None = None
+        # What the optimizers' groups held while a file is loaded: Keras's scalers, each with
+        # whether it has applied no step, or our wrapper's.
+        self._foreign: list[tuple[bool, ForeignState]] = []
         self._from_wrapper: dict[str, Any] = {}
         self._get_compile_config = model.get_compile_config
         self._save_own_variables = model.save_own_variables
@@ -168,11 +169,13 @@ class ModelFiles:
     def _load_optimizer(self, optimizer: Any, store: Any) -> None:
         saved, model = keras_files.read(store), self._model
         values, foreign = keras_files.optimizer_values(saved)
-        if optimizer is model.optimizer:
-            self._foreign, self._from_wrapper = foreign, keras_files.scaler_values(saved)
-            if not is_built(optimizer) and len(values) > len(optimizer.variables):
-                with model.distribute_strategy.scope():
-                    optimizer.build(model.trainable_variables)
+        if foreign is not None:
+            self._foreign.append((not values["0"], foreign))
+        self._from_wrapper = self._from_wrapper or keras_files.scaler_values(saved)
+        lacks_slots = not is_built(optimizer) and len(values) > len(optimizer.variables)
+        if optimizer is model.optimizer and lacks_slots:
+            with model.distribute_strategy.scope():
+                optimizer.build(model.trainable_variables)
         if not keras_slots.hold(optimizer, values):
             type(optimizer).load_own_variables(optimizer, values)
 
@@ -181,11 +184,12 @@ class ModelFiles:
 
     def _load_scaler(self, store: Any) -> None:
         foreign, from_wrapper = self._foreign, self._from_wrapper
-        self._foreign, self._from_wrapper = None, {}
+        self._foreign, self._from_wrapper = [], {}
         values = keras_files.scaler_values(keras_files.read(store)) or from_wrapper
         self._scaler.state.load({**self._fresh, **values})
-        if not values:
-            take_over_if_usable(self._scaler, foreign)
+        if foreign and not values:
+            _, lowest = min(foreign, key=lambda one: (one[0], one[1].scale))
+            take_over_if_usable(self._scaler, lowest)
 
 
 def _save_bare(optimizer: Any, store: Any) -> None:
