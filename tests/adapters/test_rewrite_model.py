@@ -1,5 +1,7 @@
 """`rewrite_model`, in both Keras versions: training, logs and refusals."""
 
+import collections
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -114,6 +116,45 @@ def test_step_with_several_optimizers_needs_no_change(kit):
     assert model.second is second
     assert (model.a.numpy(), model.b.numpy()) == (0.5, 0.75)
     assert scaler.report().skipped_steps >= 1
+
+
+@pytest.mark.parametrize("form", ["namedtuple", "tuple", "mixed_dict", "mixed_list"])
+def test_wrapper_is_taken_off_in_a_container_which_keeps_its_kind(kit, tmp_path, form):
+    model, inner = kit.plain(), kit.optimizers.SGD()
+    wrapper = kit.keras.mixed_precision.LossScaleOptimizer(inner)
+    model.held = {
+        "namedtuple": collections.namedtuple("Pair", "first second")(wrapper, 2),
+        "tuple": (wrapper, 2),
+        "mixed_dict": {"0": wrapper, "1": 2},
+        "mixed_list": [wrapper, 2],
+    }[form]
+    kind = model.held.__class__
+    kit.rewrite_model(model)
+    first, second = model.held.values() if form == "mixed_dict" else model.held
+    assert (first, second, model.held.__class__) == (inner, 2, kind)
+    tf.train.Checkpoint(model).write(str(tmp_path / "checkpoint"))
+
+
+def test_step_that_uses_the_wrapper_of_a_compiled_sub_model_is_refused(kit):
+    with kit.mixed_float16():
+        model = kit.with_own_optimizer(None)
+        model.net.compile("sgd")
+    kit.rewrite_model(model)
+
+    def train_step(data):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.cast(model(data[0]), tf.float32))
+            scaled = model.net.optimizer.scale_loss(loss) if kit.version == 3 else loss
+        weights = model.net.trainable_weights
+        if kit.version == 2:
+            model.net.optimizer.minimize(loss, weights, tape=tape)
+        else:
+            model.net.optimizer.apply(tape.gradient(scaled, weights), weights)
+        return {"loss": loss}
+
+    model.train_step = train_step
+    with pytest.raises(tfls.RewriteError, match="LossScaleOptimizer"):
+        model.train_on_batch(X, Y)
 
 
 def test_replicas_skip_together(kit):

@@ -23,16 +23,17 @@ def _is_optimizer(value: Any) -> bool:
     return all(hasattr(type(value), name) for name in ("apply_gradients", "get_config"))
 
 
+def _members(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        return list(value.values())
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def _held(model: Any) -> dict[str, list[Any]]:
-    """The optimizers in each attribute that holds one, or a list or dict of them."""
-    held = {}
-    for name, value in vars(model).items():
-        if not name.startswith("_self_"):
-            members = value.values() if isinstance(value, dict) else value
-            members = list(members) if isinstance(value, dict | list | tuple) else [value]
-            if members and all(map(_is_optimizer, members)):
-                held[name] = members
-    return held
+    """The optimizers in each attribute that is one, or is a list, tuple or dict with some."""
+    own = {name: value for name, value in vars(model).items() if not name.startswith("_self_")}
+    held = {name: [*filter(_is_optimizer, _members(value))] for name, value in own.items()}
+    return {name: optimizers for name, optimizers in held.items() if optimizers}
 
 
 def is_built_in(keras: Any, optimizer: Any) -> bool:
@@ -81,10 +82,15 @@ def take_wrappers_off(keras: Any, model: Any) -> None:
             vars(optimizer).update(dict.fromkeys(_PASS_THROUGH, _unchanged))
         return optimizer
 
-    for name, members in _held(model).items():
-        value, taken = vars(model)[name], [*map(take_off, members)]
-        if any(new is not old for new, old in zip(taken, members, strict=True)):
-            if isinstance(value, dict):
-                setattr(model, name, dict(zip(value, taken, strict=True)))
-            else:
-                setattr(model, name, taken if isinstance(value, list | tuple) else taken[0])
+    for name in _held(model):
+        value = vars(model)[name]
+        members = _members(value)
+        taken = [take_off(one) if _is_optimizer(one) else one for one in members]
+        if all(new is old for new, old in zip(taken, members, strict=True)):
+            continue
+        if isinstance(value, dict):
+            setattr(model, name, dict(zip(value, taken, strict=True)))
+        elif isinstance(value, tuple):
+            setattr(model, name, getattr(value, "_make", tuple)(taken))
+        else:
+            setattr(model, name, taken if isinstance(value, list) else taken[0])
