@@ -17,7 +17,16 @@ from tf_lossscale.gradients.stats import GradientStats
 from tf_lossscale.report import Report, StalledError, fetch, is_stalled, make_report
 from tf_lossscale.rules import Backoff, Identity, Rule
 from tf_lossscale.state import ScalerState
-from tf_lossscale.step import engines, optimizers, pairing, replicas, seeds, servers, skipping
+from tf_lossscale.step import (
+    engines,
+    optimizers,
+    pairing,
+    replicas,
+    scaled_twice,
+    seeds,
+    servers,
+    skipping,
+)
 from tf_lossscale.step.protection import Protection
 from tf_lossscale.step.update import announce_skip, update_op
 
@@ -219,17 +228,17 @@ class LossScaler(tf.Module):
     @_plain
     def scale(self, values: Any, *, scale: tf.Tensor | None = None) -> Any:
         """Multiplies a nest of tensors by the scale, or by `scale`, in float32 or wider."""
-        seeds.refuse_scaled(values)
+        scaled_twice.refuse_scaled(values)
         with tf.name_scope(SCALING_SCOPE):
             if scale is None:
                 scale = pairing.readings.for_scaling(self, lambda: self.scale_for(()))
-            watch = seeds.scaled_on_tape.watcher()
+            watch = scaled_twice.scaled_on_tape.watcher()
 
             def multiply(value: tf.Tensor) -> tf.Tensor:
                 value = value if value.dtype == tf.float64 else tf.cast(value, tf.float32)
                 if scale is None:
                     return value
-                return seeds.mark_scaled(watch(value * tf.cast(scale, value.dtype)))
+                return scaled_twice.mark_scaled(watch(value * tf.cast(scale, value.dtype)))
 
             return tf.nest.map_structure(functools.partial(skipping.map_values, multiply), values)
 
@@ -253,7 +262,7 @@ class LossScaler(tf.Module):
             scale: The scale that the loss was multiplied by, if there was an update since, or if
                 it was scaled in another function while other threads or workers train.
         """
-        seeds.scaled_on_tape.undo()
+        scaled_twice.scaled_on_tape.undo()
         if scale is None:
             scale = pairing.readings.for_unscaling(self)
         if scale is None:
@@ -287,14 +296,14 @@ class LossScaler(tf.Module):
             raise TypeError(
                 f"loss must be a floating-point tensor or a nest of them: got {loss!r}."
             )
-        seeds.refuse_scaled(losses)
+        scaled_twice.refuse_scaled(losses)
         with tf.name_scope(SCALING_SCOPE):
             scale = self.scale_for([one.dtype for one in losses])
             # Seeding with the scale needs no op on the tape, which may be closed by now.
             seeded = None
             if scale is not None:
                 seeded = [tf.fill(tf.shape(one), tf.cast(scale, one.dtype)) for one in losses]
-        with seeds.scaled_on_tape.refusing():
+        with scaled_twice.scaled_on_tape.refusing():
             grads = tape.gradient(losses, sources, output_gradients=seeded)
         return self._unscale(grads, loss, scale)
 

@@ -24,7 +24,7 @@ from tf_lossscale.adapters.keras_monitor import LOG_KEYS, KerasMonitor, ScaleLog
 from tf_lossscale.adapters.keras_wrapper import KerasWrapper
 from tf_lossscale.adapters.wrapping import refuse_cross_replica
 from tf_lossscale.scaler import LossScaler
-from tf_lossscale.step import optimizers, seeds
+from tf_lossscale.step import optimizers, scaled_twice
 
 __all__ = ["LossScaleMonitor", "LossScaleOptimizer", "rewrite_model"]
 
@@ -157,7 +157,7 @@ class LossScaleOptimizer(KerasWrapper, KeepsLegacySlots, _Optimizer, _BuiltInWra
             scaled = self.get_scaled_loss(loss() if callable(loss) else loss)
         var_list = var_list() if callable(var_list) else var_list
         seed = {} if grad_loss is None else {"grad_loss": tf.cast(grad_loss, scaled.dtype)}
-        with seeds.scaled_on_tape.refusing(but_latest=True):
+        with scaled_twice.scaled_on_tape.refusing(but_latest=True):
             pairs = self._tfls_standard.compute_gradients(scaled, var_list, tape=tape, **seed)
         return self._unscaled(pairs)
 

@@ -19,7 +19,7 @@ from tf_lossscale._tf.tapes import on_backward_pass, tape_is_recording
 from tf_lossscale.gradients.stats import GradientStats, largest
 from tf_lossscale.rules import Identity
 from tf_lossscale.scaler import LossScaler
-from tf_lossscale.step import seeds
+from tf_lossscale.step import scaled_twice, seeds
 from tf_lossscale.step.replicas import copies_of, local_replica
 from tf_lossscale.step.skipping import is_unscaled, values_of
 
@@ -125,7 +125,7 @@ class _ScaledLoss:
         if watched is None:
             return value
         self.unused = True
-        return seeds.mark_scaled(watched)
+        return scaled_twice.mark_scaled(watched)
 
 
 class _Notes(NamedTuple):

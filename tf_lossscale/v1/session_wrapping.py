@@ -13,7 +13,7 @@ from tf_lossscale.adapters.handover import missing_call
 from tf_lossscale.gradients.measure import check_gradients
 from tf_lossscale.gradients.stats import GradientStats
 from tf_lossscale.scaler import SCALING_SCOPE, LossScaler
-from tf_lossscale.step import seeds, skipping
+from tf_lossscale.step import scaled_twice, seeds, skipping
 from tf_lossscale.step.kept import Kept
 from tf_lossscale.step.protection import protected_variables
 from tf_lossscale.step.replicas import as_one_of, local_replica, own_copy
@@ -52,7 +52,7 @@ class SessionHandover:
     def scale(self, loss: Any) -> tf.Tensor:
         """The loss times the scale."""
         loss = tf.convert_to_tensor(loss)
-        seeds.refuse_scaled(_sources_of(loss))
+        scaled_twice.refuse_scaled(_sources_of(loss))
         scale = self._scaler.scale_for([loss.dtype])
         self._scaled[local_replica()] = loss, scale
         return self._scaler.scale(loss, scale=scale)
