@@ -19,9 +19,10 @@ from tf_lossscale._tf.keras_models import is_compiled, lent
 from tf_lossscale.adapters import keras_optimizers
 from tf_lossscale.adapters.importing import take_over_if_usable
 from tf_lossscale.adapters.keras_model_files import ModelFiles, find_note
-from tf_lossscale.adapters.keras_monitor import MODEL_SCALER, KerasMonitor
+from tf_lossscale.adapters.keras_monitor import KerasMonitor
 from tf_lossscale.adapters.keras_step import ScaledStep
 from tf_lossscale.adapters.keras_wrapper import choose_rule
+from tf_lossscale.diagnosis.program import MODEL_SCALER
 from tf_lossscale.rules import Backoff
 from tf_lossscale.scaler import LossScaler, check_options
 from tf_lossscale.step.protection import protected_variables

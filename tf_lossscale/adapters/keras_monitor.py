@@ -8,14 +8,13 @@ from typing import Any
 import tensorflow as tf
 
 from tf_lossscale.adapters.keras_wrapper import KerasWrapper, alarm_of
+from tf_lossscale.diagnosis.program import MODEL_SCALER
 from tf_lossscale.monitoring.stalls import StallAlarm
 from tf_lossscale.monitoring.summaries import write_summaries
 from tf_lossscale.monitoring.watcher import Watching
 from tf_lossscale.scaler import LossScaler
 
 LOG_KEYS = ("loss_scale", "skipped_steps")
-#: The attribute in which a model that went through `rewrite_model` has its scaler.
-MODEL_SCALER = "_tfls_scaler"
 
 
 class ScaleLogs:

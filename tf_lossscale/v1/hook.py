@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_lossscale._tf.functions import function_definition, function_names
 from tf_lossscale._tf.sessions import rewrites_to_half_precision
+from tf_lossscale.graph_rewrite.view.facts import HALVES
 from tf_lossscale.monitoring.summaries import summary_values
 from tf_lossscale.monitoring.watcher import Watcher, Watching
 from tf_lossscale.rules import Identity
@@ -16,7 +17,6 @@ from tf_lossscale.scaler import scalers_in
 from tf_lossscale.v1.saving import allow_fresh_scaler_by_default
 
 _v1 = tf.compat.v1
-_HALF = (tf.float16, tf.bfloat16)
 _WATCHED = ("tf_lossscale", "watched")
 _NOTHING_TO_SCALE = (
     "The loss is scaled, but this graph has no float16 or bfloat16 op and the session does not "
@@ -28,10 +28,10 @@ _NOTHING_TO_SCALE = (
 
 def _is_all_wide(graph: tf.Graph) -> bool:
     """Whether no op computes in a half type, in the graph or in a function that it calls."""
-    if any(t.dtype.base_dtype in _HALF for op in graph.get_operations() for t in op.outputs):
+    if any(t.dtype.base_dtype in HALVES for op in graph.get_operations() for t in op.outputs):
         return False
     return not any(
-        attribute.type in [half.as_datatype_enum for half in _HALF]
+        attribute.type in [half.as_datatype_enum for half in HALVES]
         for name in function_names(graph)
         for node in function_definition(graph, name).node_def
         for attribute in node.attr.values()
