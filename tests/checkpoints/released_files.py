@@ -1,18 +1,19 @@
 """Files that a release wrote, which are only ever added to.
 
-`python released_files.py NAME...` writes those runs under `released/VERSION`, with the installed
-version. Each run is saved half-way, beside the values that it had then and the way it went on.
+`python released_files.py RELEASE NAME...` writes those runs under `released/RELEASE`, with the
+installed version. Each run is saved half-way, beside the values that it had then and the way it
+went on.
 """
 
+import functools
 import json
-import pickle
 import sys
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 from frameworks import adapter_of, keras_of
-from saved_runs import RULES, SAVED_AT, RewrittenRun, SaverRun, batches, loss_of, new_weight
+from saved_runs import SAVED_AT, RewrittenRun, SaverRun, batches
 
 import tf_lossscale as tfls
 
@@ -59,69 +60,80 @@ class RewrittenSession(WrapperInSession):
         return rewritten.train_op, rewritten.scaler
 
 
-class Pickled:
-    """A scaler that comes from a pickle, with its report and a rule of each kind beside it."""
-
-    session = None
-
-    def __init__(self, folder=None):
-        self.scaler, self.weight = tfls.LossScaler(RULE), new_weight()
-        if folder:
-            self.scaler = pickle.loads((folder / "scaler.pickle").read_bytes())
-            self.weight.assign(np.load(folder / "weight.npy"))
-        self.optimizer = v1.train.GradientDescentOptimizer(0.01)
-
-    def step(self, x, y):
-        self.scaler.minimize(self.optimizer, lambda: loss_of(self.weight, x, y), [self.weight])
-
-    def save(self, folder):
-        np.save(folder / "weight.npy", self.weight.numpy())
-        things = {"scaler": self.scaler, "report": self.scaler.report(), "rules": RULES}
-        for name, thing in things.items():
-            (folder / f"{name}.pickle").write_bytes(pickle.dumps(thing))
-
-    def weights(self):
-        return [self.weight.numpy()]
-
-
 class Keras:
-    """A model whose moving statistics are protected, from a `.keras` or a `.weights.h5` file."""
+    """A model under the wrapper, whose moving statistics are protected."""
 
     session = None
+    FILES = ("model.keras", "model.weights.h5", "state")
 
     def __init__(self, version, folder=None, file="model.keras"):
-        keras, adapter = keras_of(version), adapter_of(version)
-        if folder and file == "model.keras":
-            self.model = keras.models.load_model(folder / file)
-        else:
-            start = keras.initializers.Constant([[0.5, -1.0], [0.25, 2.0]])
-            norm = keras.layers.BatchNormalization(momentum=0.5, name="norm")
-            dense = keras.layers.Dense(2, None, False, start, dtype="mixed_float16", name="dense")
-            widen = keras.layers.Activation("linear", dtype="float32", name="widen")
-            self.model = keras.Sequential([keras.Input([2]), norm, dense, widen], name="model")
-            protect = self.model.non_trainable_weights
-            wrapper = adapter.LossScaleOptimizer(keras.optimizers.Adam(0.01), RULE, protect=protect)
-            self.model.compile(wrapper, "mse")
-            if folder:
-                wrapper.build(self.model.trainable_variables)
+        self.keras, self.adapter = keras_of(version), adapter_of(version)
+        whole = folder and file == "model.keras"
+        self.model = self.keras.models.load_model(folder / file) if whole else self.new_model()
+        self.scaler, self.step = self.add_scaling(whole), self.model.train_on_batch
+        if folder and not whole:
+            self.model.optimizer.build(self.model.trainable_variables)
+            if file == "state":
+                self.status = self.checkpoint().read(str(folder / file))
+            else:
                 self.model.load_weights(str(folder / file))
-        self.scaler, self.step = self.model.optimizer.scaler, self.model.train_on_batch
+
+    def new_model(self):
+        keras = self.keras
+        start = keras.initializers.Constant([[0.5, -1.0], [0.25, 2.0]])
+        norm = keras.layers.BatchNormalization(momentum=0.5, name="norm")
+        dense = keras.layers.Dense(2, None, False, start, dtype="mixed_float16", name="dense")
+        widen = keras.layers.Activation("linear", dtype="float32", name="widen")
+        model = keras.Sequential([keras.Input([2]), norm, dense, widen], name="model")
+        model.compile(self.wrapped(keras.optimizers.Adam(0.01), model), "mse")
+        return model
+
+    def wrapped(self, optimizer, model):
+        return self.adapter.LossScaleOptimizer(optimizer, RULE, protect=model.non_trainable_weights)
+
+    def add_scaling(self, loaded):
+        return self.model.optimizer.scaler
+
+    def checkpoint(self):
+        return tf.train.Checkpoint(model=self.model, optimizer=self.model.optimizer)
 
     def save(self, folder):
         self.model.save(folder / "model.keras")
         self.model.save_weights(str(folder / "model.weights.h5"))
+        self.checkpoint().write(str(folder / "state"))
 
     def weights(self):
         return self.model.get_weights()
 
 
+class RewrittenKeras(Keras):
+    """The same under `rewrite_model`, compiled with a bare optimizer."""
+
+    def wrapped(self, optimizer, model):
+        return optimizer
+
+    def add_scaling(self, loaded):
+        arguments = {} if loaded else {"rule": RULE, "patience": 7}
+        return self.adapter.rewrite_model(self.model, **arguments)
+
+
+class UnwrappedKeras(RewrittenKeras):
+    """The same, compiled with Keras's own wrapper."""
+
+    def wrapped(self, optimizer, model):
+        return self.keras.mixed_precision.LossScaleOptimizer(optimizer)
+
+
+KERAS_RUNS = {"keras": Keras, "rewritten_keras": RewrittenKeras, "unwrapped_keras": UnwrappedKeras}
 RUNS = {
     "rewritten_step": Rewritten,
     "saver_wrapper": WrapperInSession,
     "saver_rewrite": RewrittenSession,
-    "pickles": Pickled,
-    "keras_2": lambda *args: Keras(2, *args),
-    "keras_3": lambda *args: Keras(3, *args),
+    **{
+        f"{name}_{version}": functools.partial(kind, version)
+        for name, kind in KERAS_RUNS.items()
+        for version in (2, 3)
+    },
 }
 
 
@@ -142,11 +154,11 @@ def go_on(run):
     return facts
 
 
-def add(name):
-    folder = RELEASED / tfls.__version__ / name
+def add(release, name):
+    folder = RELEASED / release / name
     folder.mkdir(parents=True)
     run = RUNS[name]()
-    trace = tfls.TraceWriter(folder / "trace.csv") if name == "pickles" else None
+    trace = tfls.TraceWriter(folder / "trace.csv") if name == "rewritten_step" else None
     for x, y in BEFORE:
         run.step(x, y)
         if trace:
@@ -157,5 +169,5 @@ def add(name):
 
 
 if __name__ == "__main__":
-    for argument in sys.argv[1:]:
-        add(argument)
+    for argument in sys.argv[2:]:
+        add(sys.argv[1], argument)

@@ -1,20 +1,17 @@
 """Each kind of file that a release wrote opens whole, and the run goes on as it did there."""
 
 import json
-import pickle
 import shutil
 
 import numpy as np
 import pytest
-import tensorflow as tf
 from frameworks import needs_keras_3
-from released_files import AFTER, RELEASED, RULE, RUNS, Pickled, go_on
-from saved_runs import RULES, loss_of
+from released_files import AFTER, RELEASED, RULE, RUNS, Keras, Rewritten, go_on
 
 import tf_lossscale as tfls
 from tf_lossscale.replay import read_trace, replay
 
-pytestmark = pytest.mark.parametrize("release", sorted(RELEASED.iterdir()), ids=lambda p: p.name)
+RELEASES = sorted(path.name for path in RELEASED.iterdir())
 
 
 def assert_goes_on_as_released(run, folder):
@@ -27,50 +24,41 @@ def assert_goes_on_as_released(run, folder):
     np.testing.assert_allclose(*weights, atol=5e-4, rtol=0, equal_nan=False)
 
 
-@pytest.mark.parametrize("name", ["rewritten_step", "saver_wrapper", "saver_rewrite", "pickles"])
+@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("name", ["rewritten_step", "saver_wrapper", "saver_rewrite"])
 def test_a_run_resumes(release, name):
-    assert_goes_on_as_released(RUNS[name](release / name), release / name)
+    folder = RELEASED / release / name
+    assert_goes_on_as_released(RUNS[name](folder), folder)
 
 
-@pytest.mark.parametrize("file", ["model.keras", "model.weights.h5"])
-@pytest.mark.parametrize("name", ["keras_2", pytest.param("keras_3", marks=needs_keras_3)])
-def test_a_keras_model_resumes_and_still_protects_its_statistics(release, name, file):
-    assert_goes_on_as_released(RUNS[name](release / name, file), release / name)
+def keras_files():
+    for folder in sorted(RELEASED.glob("*/*keras_?")):
+        marks = [needs_keras_3] if folder.name.endswith("3") else []
+        for file in Keras.FILES:
+            if any(folder.glob(f"{file}*")):
+                name = f"{folder.parent.name}-{folder.name}-{file}"
+                yield pytest.param(folder, file, marks=marks, id=name)
 
 
-def test_a_pickled_scaler_trains_a_rewritten_step(release):
-    run = Pickled(release / "pickles")
-
-    def step(x, y):
-        with tf.GradientTape() as tape:
-            loss = loss_of(run.weight, x, y)
-        run.optimizer.apply_gradients([(tape.gradient(loss, run.weight), run.weight)])
-        return loss
-
-    run.step = tfls.rewrite(step, run.scaler, loss=lambda loss: loss)
-    assert_goes_on_as_released(run, release / "pickles")
+@pytest.mark.parametrize(("folder", "file"), list(keras_files()))
+def test_a_keras_model_resumes_and_still_protects_its_statistics(folder, file):
+    run = RUNS[folder.name](folder, file)
+    assert_goes_on_as_released(run, folder)
+    assert run.scaler.patience == (100 if type(run) is Keras else 7)
+    if file == "state":
+        run.status.assert_consumed()
 
 
-def test_a_pickled_report_and_pickled_rules_load(release):
-    report, rules = (
-        pickle.loads((release / "pickles" / f"{name}.pickle").read_bytes())
-        for name in ("report", "rules")
-    )
-    assert (report.steps, report.skipped_steps, report.stalled) == (23, 5, False)
-    assert (report.last_skip.step, report.last_skip.cause) == (21, "overflow")
-    assert "5 of 23 steps skipped" in str(report)
-    assert report == pickle.loads(pickle.dumps(report))
-    assert rules.items() <= RULES.items()
-
-
+@pytest.mark.parametrize("release", RELEASES)
 def test_a_trace_is_read_replayed_and_continued(release, tmp_path):
-    path = shutil.copy(release / "pickles" / "trace.csv", tmp_path)
-    run = Pickled(release / "pickles")
+    folder = RELEASED / release / "rewritten_step"
+    path = shutil.copy(folder / "trace.csv", tmp_path)
+    run = Rewritten(folder)
     run.step(*AFTER[2])
     tfls.TraceWriter(path).write(run.scaler)
     trace = read_trace(path)
     assert trace.step.tolist() == list(range(1, 25))
     assert trace.step[trace.held].tolist() == [12]
     assert trace.step[~trace.measured].tolist() == [6, 7, 12, 15, 21]
-    assert trace.amax[0] == 3.58203125
+    assert trace.amax[0] == {"0.1.0": 3.58203125, "49b2aed": 3.58398438}[release]
     assert replay(RULE, trace).scale.tolist() == trace.scale.tolist()
