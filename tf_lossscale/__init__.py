@@ -12,9 +12,10 @@ from tf_lossscale.diagnosis.result import Diagnosis
 from tf_lossscale.gradients.backend import backend
 from tf_lossscale.gradients.measure import all_finite, check_gradients
 from tf_lossscale.gradients.stats import GradientStats
+from tf_lossscale.graph_rewrite.autocasting import autocast
 from tf_lossscale.graph_rewrite.errors import RewriteError
 from tf_lossscale.graph_rewrite.function import rewrite
-from tf_lossscale.graph_rewrite.plan import Plan
+from tf_lossscale.graph_rewrite.plan import AutocastPlan, Plan
 from tf_lossscale.graph_rewrite.registration import disable_graph_rewrite, enable_graph_rewrite
 from tf_lossscale.monitoring.summaries import summary_values, write_summaries
 from tf_lossscale.monitoring.trace import TraceWriter
@@ -39,6 +40,7 @@ sys.modules[f"{__name__}.skipping"] = sys.modules[f"{__name__}.step.skipping"]
 
 __all__ = [
     "Adaptive",
+    "AutocastPlan",
     "Backoff",
     "Diagnosis",
     "GradientStats",
@@ -56,6 +58,7 @@ __all__ = [
     "Tolerance",
     "TraceWriter",
     "all_finite",
+    "autocast",
     "backend",
     "check_gradients",
     "diagnose",

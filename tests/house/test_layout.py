@@ -20,6 +20,7 @@ LAYERS = [
     {"adapters", "keras", "tf_keras", "v1", "__init__"},
     {"diagnosis"},
     {"graph_rewrite"},
+    {"precision"},
     {"monitoring"},
     {"scaler", "state", "report"},
     {"step"},

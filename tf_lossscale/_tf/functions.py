@@ -44,14 +44,16 @@ def callees(graph: tf.Graph, name: str) -> Iterator[str]:
             yield from (f.name for f in functions_in(attribute) if graph._is_function(f.name))
 
 
-def traced_function_graph(graph: tf.Graph, name: str) -> Any:
-    """A graph of a function that `graph` calls, for reading only. It may have extra outputs."""
+def _traced(graph: tf.Graph, name: str) -> Any:
     traced: Any = getattr(graph._get_function(name), "_cached_graph", None)
     inputs = len(function_definition(graph, name).signature.input_arg)
     # The traced graph is emptied when its tf.function is collected.
-    if hasattr(traced, "inputs") and len(traced.inputs) == inputs:
-        return traced
-    return copy_function_graph(graph, name)
+    return traced if hasattr(traced, "inputs") and len(traced.inputs) == inputs else None
+
+
+def traced_function_graph(graph: tf.Graph, name: str) -> Any:
+    """A graph of a function that `graph` calls, for reading only. It may have extra outputs."""
+    return _traced(graph, name) or copy_function_graph(graph, name)
 
 
 def copy_function_graph(graph: tf.Graph, name: str) -> Any:
@@ -69,7 +71,13 @@ def copy_function_graph(graph: tf.Graph, name: str) -> Any:
                 pending.append(callee)
     # This sends deferred captures to the outermost function, which alone can evaluate them.
     copy.is_control_flow_graph = True
+    copy._tfls_first_made = traced_ops(graph, name)
     return copy
+
+
+def first_made(op: tf.Operation) -> tf.Operation:
+    """The op, with its stack, that this one is a copy of; or else this one."""
+    return getattr(op.graph, "_tfls_first_made", {}).get(op.name, op)
 
 
 def add_function(graph: tf.Graph, body: Any, original: str, *, inline: bool = True) -> str:
@@ -84,11 +92,12 @@ def add_function(graph: tf.Graph, body: Any, original: str, *, inline: bool = Tr
     return name
 
 
-def add_empty_function(graph: tf.Graph, dtypes: Sequence[tf.DType]) -> str:
-    """Makes a function that takes these types and does nothing callable. Returns its name."""
+def add_empty_function(graph: tf.Graph, dtypes: Sequence[tf.DType], *, false: bool = False) -> str:
+    """Makes a function of these types that gives nothing, or `false`. Returns its name."""
     body = func_graph.FuncGraph("nothing")
     with body.as_default():
         body.inputs = [tf.raw_ops.Placeholder(dtype=dtype) for dtype in dtypes]
+        body.outputs = [tf.constant(False)] if false else []
     name = f"tfls_nothing_{ops.uid()}"
     graph._add_function_recursive(atomic_function.from_func_graph(name, body, {}))
     return name
@@ -96,9 +105,11 @@ def add_empty_function(graph: tf.Graph, dtypes: Sequence[tf.DType]) -> str:
 
 def traced_ops(graph: tf.Graph, name: str) -> dict[str, tf.Operation]:
     """The ops of a called function as they were first made, by their names in a copy."""
-    traced = traced_function_graph(graph, name)
+    traced = _traced(graph, name)
+    if traced is None:
+        return {}
     parameters = {tensor.op for tensor in traced.inputs}
-    ops = [op for op in traced.get_operations() if op not in parameters]
+    ops = [first_made(op) for op in traced.get_operations() if op not in parameters]
     # A node is renamed where it clashes with an argument, but the order stays.
     pairs = list(zip(function_definition(graph, name).node_def, ops, strict=False))
     return {node.name: op for node, op in pairs} if all(n.op == o.type for n, o in pairs) else {}

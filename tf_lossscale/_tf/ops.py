@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops import handle_data_util
+from tensorflow.python.eager import record
+from tensorflow.python.ops import control_flow_ops, handle_data_util
+
+_V1_CONTEXTS = (control_flow_ops.CondContext, control_flow_ops.WhileContext)
 
 
 def is_stateful(op: tf.Operation) -> bool:
@@ -60,10 +64,11 @@ def copy_op(
     inputs: Sequence[tf.Tensor],
     attributes: dict[str, Any],
     like: Sequence[tf.Tensor],
+    name: str = "scaled",
 ) -> tf.Operation:
     """A new op on `op`'s device that waits for what `op` does, with outputs shaped as `like`."""
     with tf.device(op.device):
-        copy = op.graph._create_op_internal(kind, list(inputs), attrs=attributes, name="scaled")
+        copy = op.graph._create_op_internal(kind, list(inputs), attrs=attributes, name=name)
     # `tf.control_dependencies` drops an op that is also read, but a call's output may be ready
     # before its writes are.
     add_control_inputs(copy, op.control_inputs)
@@ -94,3 +99,25 @@ def replace_control(old: tf.Operation, new: tf.Operation) -> None:
         set_control_inputs(waiter, [new if op is old else op for op in waiter.control_inputs])
     if old.graph.building_function:
         old.graph.control_outputs = [new if op is old else op for op in old.graph.control_outputs]
+
+
+def control_flow_context(op: tf.Operation) -> object:
+    """Stands for the TensorFlow 1 branch or loop that an op is in, if any."""
+    context = op._control_flow_context
+    return context if isinstance(context, _V1_CONTEXTS) else None
+
+
+@contextlib.contextmanager
+def in_control_flow_of(op: tf.Operation) -> Iterator[None]:
+    """Makes new ops in the TensorFlow 1 branch or loop that an op is in."""
+    before = op.graph._get_control_flow_context()
+    op.graph._set_control_flow_context(control_flow_context(op) or before)
+    try:
+        yield
+    finally:
+        op.graph._set_control_flow_context(before)
+
+
+def may_be_recorded() -> bool:
+    """Whether a tape, or a forward accumulator, is recording the ops that are made now."""
+    return bool(record.could_possibly_record())

@@ -10,9 +10,10 @@ import tensorflow as tf
 from tf_lossscale.graph_rewrite.decide.analysis import Analysis
 from tf_lossscale.graph_rewrite.decide.holding import Reason
 from tf_lossscale.graph_rewrite.find.regions import Region
-from tf_lossscale.graph_rewrite.plan import Plan, PlannedPass
+from tf_lossscale.graph_rewrite.plan import AutocastPlan, HeavyOp, Plan, PlannedPass
 from tf_lossscale.graph_rewrite.view.graph import Node, Value
 from tf_lossscale.graph_rewrite.view.origins import origin_of
+from tf_lossscale.precision.narrowing import Choice
 from tf_lossscale.step.skipping import unique_names
 
 _NARROW = (
@@ -87,6 +88,17 @@ def summarize(analysis: Analysis, names: dict[Value, str]) -> Plan:
         islands=tuple(_describe(island) for region in scaled for island in region.islands),
         reasons=tuple((label, why(bit)) for bit, label in labels.items()),
     )
+
+
+def summarize_autocast(choices: Iterable[Choice]) -> AutocastPlan:
+    """The part of the plan that autocast gives."""
+
+    def described(choice: Choice) -> HeavyOp:
+        op, origin = choice.op, origin_of(choice.op)
+        place = None if origin is None else str(origin)
+        return HeavyOp(op.type, op.name, place, choice.arithmetic, choice.why_not, choice.rehearsed)
+
+    return AutocastPlan(tuple(map(described, choices)))
 
 
 def concerns(analysis: Analysis, names: dict[Value, str]) -> Iterator[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_lossscale._tf.calls import call_attributes, disarm
 from tf_lossscale._tf.contexts import adding_ops
 from tf_lossscale._tf.functions import add_empty_function, add_function, copy_function_graph
 from tf_lossscale._tf.ops import (
@@ -18,9 +19,8 @@ from tf_lossscale._tf.ops import (
 )
 from tf_lossscale.graph_rewrite.edit.verdicts import Measured
 from tf_lossscale.graph_rewrite.find.regions import Region
-from tf_lossscale.graph_rewrite.view.graph import Call, Node
+from tf_lossscale.graph_rewrite.view.graph import Node
 
-AttrValue = tf.compat.v1.AttrValue
 Exports = Mapping[Region, Measured]
 
 
@@ -91,34 +91,10 @@ def _placeholder_like(tensor: tf.Tensor) -> tf.Tensor:
     return tf.compat.v1.placeholder(tensor.dtype, tensor.shape)
 
 
-def _types(tensors: Sequence[tf.Tensor]) -> Any:
-    return AttrValue(list=AttrValue.ListValue(type=[t.dtype.as_datatype_enum for t in tensors]))
-
-
-def _attributes(
-    call: Call, names: Sequence[str], arguments: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor]
-) -> dict[str, Any]:
-    """The attributes of a call to these functions, with inputs and outputs like these."""
-    functions = [tf.compat.v1.NameAttrList(name=name) for name in names]
-    if call.attributes == ("branches",):
-        values = [AttrValue(list=AttrValue.ListValue(func=functions))]
-    else:
-        values = [AttrValue(func=function) for function in functions]
-    attributes = dict(zip(call.attributes, values, strict=True))
-    if call.kind == "loop":
-        attributes["T"] = _types(arguments)
-    else:
-        attributes.update(Tin=_types(arguments), Tout=_types(outputs))
-    if call.kind != "call":
-        shapes = [tensor.shape.as_proto() for tensor in outputs]
-        attributes["output_shapes"] = AttrValue(list=AttrValue.ListValue(shape=shapes))
-    return attributes
-
-
 def _extend_loop(node: Node, names: Sequence[str], inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     assert node.call is not None
     op = node.op
-    attributes = _attributes(node.call, names, [*op.inputs, *inputs], [*op.outputs, *inputs])
+    attributes = call_attributes(node.call, names, [*op.inputs, *inputs], [*op.outputs, *inputs])
     set_attributes(op, attributes)
     return extend_loop(op, inputs)
 
@@ -130,7 +106,7 @@ def _replace(
     assert node.call is not None
     old, first = node.op, node.call.first_argument
     inputs, like = [*old.inputs, *inputs], [*old.outputs, *like]
-    attributes = {**old.node_def.attr, **_attributes(node.call, names, inputs[first:], like)}
+    attributes = {**old.node_def.attr, **call_attributes(node.call, names, inputs[first:], like)}
     attributes.pop("_output_shapes", None)
     # The new functions may update the scale.
     is_call = node.call.kind == "call"
@@ -141,12 +117,7 @@ def _replace(
         value.tensor = tensor
     replace_control(old, new)
     node.op = new
-    _disarm(old, node.call, nothing)
+    disarm(old, node.call, nothing)
     return list(new.outputs[len(node.outputs) :])
 
 
-def _disarm(op: tf.Operation, call: Call, nothing: str) -> None:
-    """Makes a replaced call do nothing, since it cannot be removed."""
-    arguments = list(op.inputs)[call.first_argument :]
-    op.graph.prevent_fetching(op)
-    set_attributes(op, _attributes(call, [nothing] * len(call.functions), arguments, []))

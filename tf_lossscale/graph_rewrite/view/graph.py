@@ -2,28 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
 
+from tf_lossscale._tf.calls import call_of
 from tf_lossscale._tf.functions import function_definition, traced_function_graph
 from tf_lossscale._tf.handles import is_ref
 from tf_lossscale._tf.ops import is_stateful
 from tf_lossscale.graph_rewrite.view import op_kinds
 from tf_lossscale.graph_rewrite.view.marks import mark_backward
 from tf_lossscale.graph_rewrite.view.stacks import Stack
-
-# For each kind of call: the attributes that name its functions, and where their arguments start.
-_CALLS = {
-    "PartitionedCall": ("call", ("f",), 0),
-    "If": ("branch", ("then_branch", "else_branch"), 1),
-    "Case": ("branch", ("branches",), 1),
-    "While": ("loop", ("body", "cond"), 0),
-}
-
 
 # How many TensorFlow 1 branches and loop levels an op's outputs are inside, more than its inputs.
 _NESTING = {"Enter": 1, "RefEnter": 1, "Switch": 1, "RefSwitch": 1, "Exit": -2, "RefExit": -2}
@@ -70,29 +61,6 @@ class Value:
         return self.numeric and not self.enclosed
 
 
-@dataclasses.dataclass(frozen=True)
-class Call:
-    """How a node calls functions: `kind` is "call", "branch" or "loop" (body, then condition)."""
-
-    kind: str
-    attributes: tuple[str, ...]
-    functions: tuple[str, ...]
-    first_argument: int
-
-    @property
-    def bodies(self) -> tuple[str, ...]:
-        """The functions whose outputs are the node's."""
-        return self.functions[:1] if self.kind == "loop" else self.functions
-
-
-def _call_of(op: tf.Operation, kind: str) -> Call | None:
-    known = _CALLS.get(kind.removeprefix("Stateless").removeprefix("Stateful"))
-    if known is None:
-        return None
-    functions = tf.nest.flatten([op.get_attr(attribute) for attribute in known[1]])
-    return Call(known[0], known[1], tuple(function.name for function in functions), known[2])
-
-
 class Node:
     """An op.
 
@@ -128,7 +96,7 @@ class Node:
         self.inputs: list[Value] = []
         self.controls: list[Node] = []
         self.waiters: list[Node] = []
-        self.call = _call_of(op, self.type)
+        self.call = call_of(op, self.type)
         self.backward = self.named = self.is_seed = False
         self.position = -1
 

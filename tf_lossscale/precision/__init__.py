@@ -1,0 +1,1 @@
+"""Changes the types that a traced graph computes in: autocast narrows, and widening widens."""
