@@ -17,6 +17,7 @@ def said():
     messages = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", "This step has no float16 op")
         yield messages
     messages += [str(one.message) for one in caught if one.category is RuntimeWarning]
 

@@ -12,11 +12,14 @@ import tensorflow as tf
 from tf_lossscale._tf.contexts import in_xla_context
 from tf_lossscale._tf.ops import may_be_recorded
 from tf_lossscale.graph_rewrite import describing
-from tf_lossscale.graph_rewrite.claiming import AS_ON_A_FUNCTION, edited_function, python_function_of
+from tf_lossscale.graph_rewrite.claiming import (
+    AS_ON_A_FUNCTION,
+    edited_function,
+    python_function_of,
+)
 from tf_lossscale.graph_rewrite.function import Rewritten
 from tf_lossscale.graph_rewrite.plan import AutocastPlan
 from tf_lossscale.precision.narrowing import Choice, narrow
-
 
 
 class Autocast:

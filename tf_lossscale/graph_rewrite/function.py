@@ -5,21 +5,20 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-import re
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from tf_lossscale._tf.contexts import adding_ops, in_xla_context
-from tf_lossscale._tf.tracing import (
-    clone_function,
-    is_compiled_function,
-    make_when_restored,
-    never_eager,
-)
+from tf_lossscale._tf.tracing import is_compiled_function, make_when_restored
 from tf_lossscale.config import as_rule
-from tf_lossscale.graph_rewrite import registration, rewriter
+from tf_lossscale.graph_rewrite import rewriter
+from tf_lossscale.graph_rewrite.claiming import (
+    AS_ON_A_FUNCTION,
+    edited_function,
+    python_function_of,
+)
 from tf_lossscale.graph_rewrite.errors import refusal
 from tf_lossscale.graph_rewrite.plan import Plan, joined
 from tf_lossscale.graph_rewrite.rewriter import Listed, Warner
@@ -32,15 +31,6 @@ _NOT_EAGER = (
     "since only a graph can be rewritten. To debug it eagerly, without loss scaling, call its "
     "`python_function`."
 )
-_AS_ON_A_FUNCTION = (
-    "input_signature",
-    "experimental_get_tracing_count",
-    "experimental_get_compiler_ir",
-)
-
-
-def _python_function(fn: Any) -> Any:
-    return fn.python_function if isinstance(fn, tf.types.experimental.PolymorphicFunction) else fn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +41,7 @@ class _Request:
     scaler: Any
     listed: Listed
     loss: Any
+    autocast: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -112,7 +103,8 @@ class _Trace:
             if request.loss is not None and is_root and analysis.scaled:
                 with adding_ops(graph, xla=analysis.root.xla):
                     loss = rewriter.loss_tensors(request.loss(graph.structured_outputs), graph)
-            self._plans.append(rewriter.apply(analysis, scaler, self._traces.warn, loss)[0])
+            warn, autocast = self._traces.warn, request.autocast
+            self._plans.append(rewriter.apply(analysis, scaler, warn, loss, autocast=autocast)[0])
             self._traces.plan = joined(self._plans)
 
 
@@ -151,7 +143,7 @@ class Rewritten(tf.Module):
     @property
     def python_function(self) -> Any:
         """The step as it was written, as on a `tf.function`."""
-        return _python_function(self._traces.request.fn)
+        return python_function_of(self._traces.request.fn)
 
     @property
     def _is_compiled(self) -> bool:
@@ -162,7 +154,7 @@ class Rewritten(tf.Module):
         return inspect.signature(self.python_function)
 
     def __getattr__(self, name: str) -> Any:
-        if name in _AS_ON_A_FUNCTION:
+        if name in AS_ON_A_FUNCTION:
             return getattr(self._function(), name)
         raise AttributeError(f"A rewritten step has no attribute {name!r}.")
 
@@ -220,27 +212,14 @@ class Rewritten(tf.Module):
         compiled = in_xla_context()
         functions = self._traces.functions
         if compiled not in functions:
-            functions[compiled] = never_eager(self._new_function(self.scaler))
+            functions[compiled] = self._new_function(self.scaler)
         return functions[compiled]
 
     def _new_function(self, scaler: LossScaler) -> Any:
-        traces, python_function = self._traces, self.python_function
-
-        @_plain
-        def claim() -> None:
-            root = tf.compat.v1.get_default_graph()
-            registration.claim(root, _Trace(traces, scaler, root).rewrite)
-
-        def step(*args: Any, **kwargs: Any) -> Any:
-            claim()
-            return python_function(*args, **kwargs)
-
-        # AutoGraph would look for a lambda's source in this file, by the name "<lambda>".
-        step.__name__ = re.sub(r"\W", "", self.__name__) or "step"
-        step.__signature__ = self.__signature__  # type: ignore[attr-defined]
-        if python_function is traces.request.fn:
-            return tf.function(step)
-        return clone_function(traces.request.fn, step)
+        traces = self._traces
+        return edited_function(
+            traces.request.fn, self.__name__, lambda root: _Trace(traces, scaler, root).rewrite
+        )
 
 
 def rewrite(
@@ -250,6 +229,7 @@ def rewrite(
     protect: Any = (),
     advance: Any = (),
     loss: Callable[[Any], Any] | None = None,
+    autocast: bool = False,
 ) -> Any:
     """Adds loss scaling to the graph of a training step, leaving the step itself alone.
 
@@ -263,14 +243,16 @@ def rewrite(
             method, that function may take the instance.
         advance: Variables that a skipped step still writes, given in the same way.
         loss: Picks the loss from `fn`'s result, so that a skip can be blamed on it.
+        autocast: Whether to run a float32 step's matrix products and convolutions in float16.
 
     Returns:
         A callable like `fn` that always runs as a graph, with `.scaler` and `.plan`. Its first
         call raises `RewriteError` for a step that cannot be made safe.
     """
+    rewriter.check_autocast(autocast)
     if fn is None:
         return functools.partial(
-            rewrite, scaler=scaler, protect=protect, advance=advance, loss=loss
+            rewrite, scaler=scaler, protect=protect, advance=advance, loss=loss, autocast=autocast
         )
     if isinstance(fn, Rewritten):
         raise refusal(None, "the function is rewritten already, and one scaler must be in force.")
@@ -282,4 +264,4 @@ def rewrite(
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a function of the step's result, but is {loss!r}.")
     scaler = scaler if isinstance(scaler, LossScaler) else as_rule(scaler)
-    return Rewritten(_Request(fn, scaler, Listed(protect, advance), loss))
+    return Rewritten(_Request(fn, scaler, Listed(protect, advance), loss, autocast))

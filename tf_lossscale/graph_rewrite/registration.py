@@ -91,7 +91,10 @@ def _transform(graph: Any) -> None:
 class Registration:
     """What `enable_graph_rewrite` returns. As a context manager it yields the scaler."""
 
-    def __init__(self, scaler: LossScaler, listed: Listed, previous: Registration | None) -> None:
+    def __init__(
+        self, scaler: LossScaler, listed: Listed, previous: Registration | None, autocast: bool
+    ) -> None:
+        self._autocast = autocast
         self.scaler = scaler
         self._listed = listed
         self._previous = previous
@@ -131,7 +134,7 @@ class Registration:
         if analysis.needs_edit:
             if in_replica:
                 raise refusal(None, rewriter.IN_ONE_REPLICA)
-            rewriter.apply(analysis, self.scaler, self._warn)
+            rewriter.apply(analysis, self.scaler, self._warn, autocast=self._autocast)
 
     def _warn_of_what_stays_unscaled(self, analysis: Analysis) -> None:
         name = analysis.root.name
@@ -157,7 +160,7 @@ def _put_in_force(registration: Registration | None) -> None:
 
 
 def enable_graph_rewrite(
-    scaler: Any = None, *, protect: Any = (), advance: Any = ()
+    scaler: Any = None, *, protect: Any = (), advance: Any = (), autocast: bool = False
 ) -> Registration:
     """Adds loss scaling to every training graph that is traced from now on.
 
@@ -165,12 +168,15 @@ def enable_graph_rewrite(
         scaler: A `LossScaler`, or a rule for a new one. All the graphs share it.
         protect: Variables that a skipped step restores, or a function that returns them.
         advance: Variables that a skipped step still writes, given in the same way.
+        autocast: Whether to run those graphs' matrix products and convolutions in float16.
 
     Returns:
         An object with `.scaler`. As a context manager it yields that, and ends the rewriting.
     """
+    rewriter.check_autocast(autocast)
     _install()
-    registration = Registration(rewriter.as_scaler(scaler), Listed(protect, advance), _enabled)
+    listed = Listed(protect, advance)
+    registration = Registration(rewriter.as_scaler(scaler), listed, _enabled, autocast)
     _put_in_force(registration)
     return registration
 

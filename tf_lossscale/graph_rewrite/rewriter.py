@@ -15,6 +15,9 @@ from tf_lossscale.graph_rewrite.edit.editor import Edited, edit
 from tf_lossscale.graph_rewrite.errors import refusal
 from tf_lossscale.graph_rewrite.plan import Plan
 from tf_lossscale.graph_rewrite.view.variables import keys_of
+from tf_lossscale.precision import advice
+from tf_lossscale.precision.narrowing import narrow
+from tf_lossscale.rules import Identity
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step import replicas, servers
 from tf_lossscale.step.protection import protected_variables, shards_of
@@ -53,6 +56,12 @@ class Warner:
 def as_scaler(scaler: Any) -> LossScaler:
     """A scaler, from one or from anything that names a rule."""
     return scaler if isinstance(scaler, LossScaler) else LossScaler(scaler)
+
+
+def check_autocast(autocast: object) -> None:
+    """Refuses a type's name, which would read as true."""
+    if not isinstance(autocast, bool):
+        raise TypeError(f"autocast must be True or False, but is {autocast!r}.")
 
 
 def in_one_of_many_replicas() -> bool:
@@ -105,6 +114,8 @@ def apply(
     warn: Callable[[str], None],
     loss: Any = None,
     step_ops: Sequence[tf.Operation] = (),
+    *,
+    autocast: bool = False,
 ) -> tuple[Plan, Edited]:
     """Edits the graph. Returns the plan, and what a Session needs."""
     weights = (v for v in analysis.root.variables.values() if analysis.reason(v) or v.trainable)
@@ -115,7 +126,16 @@ def apply(
     plan = describing.summarize(analysis, names)
     for concern in describing.concerns(analysis, names):
         warn(concern)
-    return plan, edit(analysis, names, scaler, loss, step_ops)
+    graph = analysis.root.body.graph
+    scales = analysis.scaled and not isinstance(scaler.rule, Identity)
+    if scales and not autocast and advice.is_all_wide(graph) and not advice.grappler_narrows():
+        warn(advice.ALL_WIDE)
+    edited = edit(analysis, names, scaler, loss, step_ops)
+    if autocast:
+        # Last, as its casts would split one backward pass into several.
+        choices = narrow(graph, edited.finals)
+        plan = dataclasses.replace(plan, autocast=describing.summarize_autocast(choices))
+    return plan, edited
 
 
 def loss_tensors(loss: Any, graph: tf.Graph) -> list[tf.Tensor]:

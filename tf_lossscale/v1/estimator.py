@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
+import re
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +14,8 @@ import tensorflow as tf
 
 from tf_lossscale.adapters.keras_estimators import in_place_of_keras_wrapper
 from tf_lossscale.config import as_rule
-from tf_lossscale.graph_rewrite.rewriter import advanced_variables
+from tf_lossscale.graph_rewrite.rewriter import advanced_variables, check_autocast
+from tf_lossscale.precision.advice import ALL_WIDE, explaining_mixed_types
 from tf_lossscale.scaler import LossScaler, check_options
 from tf_lossscale.step import replicas
 from tf_lossscale.step.protection import protected_variables
@@ -39,6 +42,7 @@ def rewrite_model_fn(
     *,
     protect: Any = (),
     advance: Any = (),
+    autocast: bool = False,
     **options: Any,
 ) -> Callable[..., Any]:
     """Returns a `model_fn` whose training graph has loss scaling. Other modes are left alone.
@@ -52,6 +56,7 @@ def rewrite_model_fn(
         protect: A function that returns the variables which a skipped step restores. It is called
             after `model_fn`, in its graph.
         advance: Likewise, for the variables that a skipped step still writes.
+        autocast: Whether training runs its matrix products and convolutions in float16.
         **options: `LossScaler`'s keywords.
     """
     if not callable(model_fn):
@@ -66,6 +71,7 @@ def rewrite_model_fn(
                 "function that returns them."
             )
     rule = as_rule(rule)
+    check_autocast(autocast)
     check_options(**options)
     takes = [name for name in inspect.signature(model_fn).parameters if name in _ARGUMENTS]
 
@@ -88,10 +94,10 @@ def rewrite_model_fn(
             return build()
         # The scaler comes first, so that a Saver which `model_fn` makes includes it.
         scaler = replicas.across_replicas(lambda _: LossScaler(rule, **options), None)
-        with in_place_of_keras_wrapper():
+        with in_place_of_keras_wrapper(), explaining_mixed_types():
             spec = build()
         built = _Built(spec, protected_variables(protect), advanced_variables(advance))
-        train_op = replicas.across_replicas(lambda all_: _rewrite(all_, scaler), built)
+        train_op = replicas.across_replicas(lambda all_: _rewrite(all_, scaler, autocast), built)
         if isinstance(spec.scaffold.saver, _v1.train.Saver):
             include_scaler(spec.scaffold.saver, scaler)
             allow_fresh_scaler(spec.scaffold.saver)
@@ -112,17 +118,21 @@ def rewrite_model_fn(
     return rewritten
 
 
-def _rewrite(all_: replicas.Replicas, scaler: LossScaler) -> Any:
+def _rewrite(all_: replicas.Replicas, scaler: LossScaler, autocast: bool) -> Any:
     """One train op for all replicas."""
     specs = [built.spec for built in all_.local]
     protected = {id(variable): variable for built in all_.local for variable in built.protected}
-    return rewrite_graph(
-        tf.group([spec.train_op for spec in specs]),
-        scaler,
-        loss=[spec.loss for spec in specs],
-        protect=list(protected.values()),
-        advance=[built.advanced for built in all_.local],
-    ).train_op
+    with warnings.catch_warnings():
+        # The hook says this, as only it can see whether the session has Grappler narrow the graph.
+        warnings.filterwarnings("ignore", re.escape(ALL_WIDE))
+        return rewrite_graph(
+            tf.group([spec.train_op for spec in specs]),
+            scaler,
+            loss=[spec.loss for spec in specs],
+            protect=list(protected.values()),
+            advance=[built.advanced for built in all_.local],
+            autocast=autocast,
+        ).train_op
 
 
 def _last_finite(loss: tf.Tensor) -> tf.Tensor:

@@ -47,6 +47,7 @@ def rewrite_graph(
     loss: Any = None,
     protect: Any = (),
     advance: Any = (),
+    autocast: bool = False,
     **options: Any,
 ) -> RewrittenGraph:
     """Adds loss scaling to a built graph, in place.
@@ -59,11 +60,13 @@ def rewrite_graph(
         loss: The loss tensor, so that a skip can be blamed on it.
         protect: Variables that a skipped step restores, or a function that returns them.
         advance: Variables that a skipped step still writes, given in the same way.
+        autocast: Whether to run the step's matrix products and convolutions in float16.
         **options: `LossScaler`'s keywords.
 
     Raises:
         RewriteError: The step cannot be made safe. Nothing was changed.
     """
+    rewriter.check_autocast(autocast)
     if isinstance(train_op, tf.Variable):
         train_op = train_op.op
     op = train_op.op if tf.is_symbolic_tensor(train_op) else train_op
@@ -103,7 +106,9 @@ def rewrite_graph(
         scaler = rule if isinstance(rule, LossScaler) else LossScaler(rule, **options)
     _warn_of_updates_outside(op)
     calls_before = {node.op: node for node in analysis.root.body.calls}
-    plan, (finals, applied) = rewriter.apply(analysis, scaler, rewriter.Warner(), losses, [op])
+    plan, (finals, applied) = rewriter.apply(
+        analysis, scaler, rewriter.Warner(), losses, [op], autocast=autocast
+    )
     if end_of_round:
         with adding_ops(graph, xla=False), tf.name_scope(REWRITE_SCOPE):
             step = step_in_tokens(end_of_round)

@@ -119,5 +119,3 @@ def _replace(
     node.op = new
     disarm(old, node.call, nothing)
     return list(new.outputs[len(node.outputs) :])
-
-
