@@ -1,7 +1,6 @@
 """Loss scaling for float16 training, inside TensorFlow graphs."""
 
 import importlib
-import sys
 from types import ModuleType
 
 from tf_lossscale._tf import quiet  # noqa: F401 (it has to act before TensorFlow is imported)
@@ -34,9 +33,6 @@ from tf_lossscale.rules import (
 from tf_lossscale.scaler import LossScaler
 
 __version__ = "0.1.0"
-
-# A scaler that version 0.1.0 pickled names this module.
-sys.modules[f"{__name__}.skipping"] = sys.modules[f"{__name__}.step.skipping"]
 
 __all__ = [
     "Adaptive",
