@@ -196,6 +196,18 @@ def test_large_scores_keep_their_precision(name, compiled):
     assert "reaches Softmax" in narrowed.plan.left[0].reason
 
 
+@both_ways
+@pytest.mark.parametrize("activation", [tf.nn.gelu, tf.nn.silu, tf.nn.softmax])
+def test_two_layers(activation, compiled):
+    def fn(x, first, bias, second):
+        return activation(x @ first + bias) @ second
+
+    arguments = [normal(16, 16, seed=seed) for seed in range(4)]
+    arguments[2] = arguments[2][0]
+    share = 5 / 6 if activation is tf.nn.softmax else 1
+    check(with_gradients(fn), *arguments, compiled=compiled, share=share)
+
+
 def test_one_function_is_narrowed_only_where_its_result_may_be():
     product, a = tf.function(tf.matmul), normal(16, 16)
     narrowed = tfls.autocast(lambda a: (product(a, a), tf.exp(product(a, a))))

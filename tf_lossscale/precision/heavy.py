@@ -49,6 +49,11 @@ def _count(dimensions: Iterable[int | None]) -> int:
     return math.prod(UNKNOWN_SIZE if size is None else size for size in dimensions)
 
 
+def elements(tensor: tf.Tensor) -> int:
+    """About how many values a tensor has."""
+    return _count(_dimensions(tensor, 2))
+
+
 def transposes(op: tf.Operation) -> tuple[bool, bool]:
     """Whether a matrix product transposes each of its operands."""
     first, second = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")

@@ -30,6 +30,7 @@ from tf_lossscale._tf.functions import (
 from tf_lossscale._tf.ops import control_flow_context, replace_control
 from tf_lossscale.precision import heavy, shifts
 from tf_lossscale.precision.editing import beside, live_ops, retyped, substitute
+from tf_lossscale.precision.recomputing import Recomputer
 from tf_lossscale.precision.sensitivity import Reached, Sensitivity, outputs_of
 from tf_lossscale.precision.shifts import Shifted
 
@@ -161,6 +162,7 @@ class _Editor:
         self._graph, self._place = graph, place
         self._has_v1_loops = any(op.type == "Enter" for op in ops)
         self._narrowed: dict[object, Shifted] = {}
+        self._recomputer = Recomputer()
 
     def choose(self, op: tf.Operation, reaches: str | None) -> Choice:
         """Narrows an op if it should be. `reaches` is the sensitive op that its result reaches."""
@@ -214,9 +216,12 @@ class _Editor:
         else:
             values = retyped(op, inputs, tf.float32, tf.float16).outputs[0]
         with tf.control_dependencies([values.op] if self._has_v1_loops else []):
-            result = shifts.restore(values, tf.raw_ops.Mul(x=a.unit, y=b.unit))
+            factors = shifts.factors(tf.raw_ops.Mul(x=a.unit, y=b.unit))
+            result = shifts.times(values, factors)
         result = tf.raw_ops.PreventGradient(input=result, message=_NO_GRADIENT)
         result.set_shape(op.outputs[0].shape)
+        if not wide_result:
+            self._recomputer.note(result, values, factors)
         substitute(op.outputs[0], result)
         replace_control(op, result.op)
 
@@ -235,12 +240,18 @@ class _Editor:
             with tf.control_dependencies(after):
                 anchor = [tf.identity(tensor).op] if self._has_v1_loops else []
                 with tf.control_dependencies(anchor):
-                    shifted = shifts.narrow(tensor)
+                    shifted = self._round(tensor)
         self._narrowed[key] = shifted
         return shifted
 
+    def _round(self, tensor: tf.Tensor) -> Shifted:
+        if tensor.op.type == "Softmax" and self._graph.building_function:
+            return shifts.narrow(tensor, shifts.unit_of_softmax(tensor))
+        measured, rounded = self._recomputer.twice(tensor) if self._place.xla else (tensor, tensor)
+        return shifts.narrow(rounded, shifts.unit_of(measured))
+
 
 def _is_weight(tensor: tf.Tensor) -> bool:
-    while tensor.op.type in _REARRANGING:
+    while tensor.op.type in (*_REARRANGING, "Cast", "Pack"):
         tensor = tensor.op.inputs[0]
-    return tensor.op.type == "ReadVariableOp"
+    return tensor.op.type in ("ReadVariableOp", "Const")

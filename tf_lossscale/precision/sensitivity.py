@@ -60,6 +60,13 @@ Found = Mapping[str, str]
 """The same for the tensors of one graph, by name."""
 
 
+def _is_sensitive(op: tf.Operation) -> bool:
+    """exp(-x^2) is not, and it is in the gradient of every gelu."""
+    if op.type == "Exp" and (source := op.inputs[0].op).type == "Neg":
+        return source.inputs[0].op.type != "Square"
+    return op.type in SENSITIVE
+
+
 def _carries_numbers(tensor: tf.Tensor) -> bool:
     return tensor.dtype.is_floating or tensor.dtype.is_complex or tensor.dtype == tf.variant
 
@@ -74,7 +81,7 @@ class Sensitivity:
         """Searches these ops of a graph, given what its outputs reach in its caller."""
         found: dict[str, str] = {}
         pending = [(graph.outputs[at], kind) for at, kind in outputs.items()]
-        pending += [(op.inputs[SENSITIVE[op.type]], op.type) for op in ops if op.type in SENSITIVE]
+        pending += [(op.inputs[SENSITIVE[op.type]], op.type) for op in ops if _is_sensitive(op)]
         # A call is read once the rest is done, so as not to read it again for each output.
         calls = {op: call for op in ops if (call := call_of(op, op.type))}
         while pending or calls:
