@@ -6,6 +6,8 @@ import numpy as np
 import tensorflow as tf
 from frameworks import DEFAULT_KERAS, keras_of
 
+import tf_lossscale as tfls
+
 HALF = "mixed_float16"
 FAMILIES = ("dense", "convolutional", "recurrent", "attention")
 DEPTH = 3
@@ -97,6 +99,18 @@ def gradient_step(model):
         return tape.gradient(loss, model.trainable_variables)
 
     return step
+
+
+def diagnose_function(function, x, weights=(0.5, 1.0, 2.0), scale=1):
+    """Diagnoses the sum of `function(weights, x)`, in float16."""
+    w = tf.Variable(weights, name="w")
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.cast(function(tf.cast(w, tf.float16), x), tf.float32))
+        return loss, tape.gradient(loss, w)
+
+    return tfls.diagnose(tfls.rewrite(step, scale), tf.constant(x, tf.float16))
 
 
 def bits(*owners):

@@ -337,14 +337,14 @@ def test_a_distributed_keras_model_gets_its_batch_in_shares(version):
 
     x[1] = 1e6
     (finding,) = tfls.diagnose(model.train_step, (x, y)).findings
-    assert finding.kind == "overflow" and "reaches 1e+06" in finding.advice
+    assert finding.kind == "bad_input" and "data[0] holds 1e+06 at [1, 0]" in finding.advice
     assert "replica" not in finding.layer
 
 
 def test_the_cast_of_an_input_is_on_a_line_of_the_user():
     model, x, y = planted("dense")
     (finding,) = tfls.diagnose(models.gradient_step(model), x * 1e6, y).findings
-    assert (finding.kind, finding.file) == ("overflow", models.__file__)
+    assert (finding.kind, finding.file) == ("bad_input", models.__file__)
 
 
 def test_stats_that_mark_an_overflow_may_be_returned():

@@ -29,7 +29,8 @@ def diagnosis():
 
 def test_the_text_fits_a_screen_and_is_the_same_in_a_notebook(diagnosis):
     lines = str(diagnosis).splitlines()
-    assert len(diagnosis.findings) == 20 and "17 more are in `findings`." in lines
+    assert len(diagnosis.findings) == 20
+    assert lines[1].startswith("1. undefined in 20 layers like layer0, ")
     assert len(lines) <= 24 and max(len(line) for line in lines if __file__ not in line) <= 100
     assert repr(diagnosis) == str(diagnosis) == str(pickle.loads(pickle.dumps(diagnosis)))
 
@@ -39,7 +40,30 @@ def test_the_picture_names_each_layer_and_marks_the_findings(diagnosis, tmp_path
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         diagnosis.plot(tmp_path / "picture.svg")
     text = (tmp_path / "picture.svg").read_text()
-    assert all(f">layer{at}<" in text and f">{at + 1}. undefined<" in text for at in range(20))
+    assert all(f">layer{at}<" in text for at in range(20)) and ">1. undefined (20)<" in text
+    assert "each gradient" in text
+
+
+def test_a_forward_fault_among_hundreds_of_layers_is_drawn_on_one_screen(tmp_path):
+    matplotlib, image = map(pytest.importorskip, ["matplotlib", "matplotlib.image"])
+    weight = tf.Variable([300.0, 1.0])
+
+    def step():
+        with tf.GradientTape() as tape:
+            x = tf.cast(weight, tf.float16)
+            for at in range(200):
+                with tf.name_scope(f"layer{at}"):
+                    x = x * x / x if at == 123 else -x
+        return x, tape.gradient(x, weight)
+
+    diagnosis = tfls.diagnose(step)
+    assert {row.name: row.peak for row in diagnosis._details.rows}["layer123"] == 90000
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        diagnosis.plot(tmp_path / "picture.svg")
+    text = (tmp_path / "picture.svg").read_text()
+    assert ">layer123<" in text and ">1. overflow<" in text and "forward pass" in text
+    diagnosis.plot(tmp_path / "picture.png")
+    assert image.imread(tmp_path / "picture.png").shape[0] <= 900
 
 
 def test_the_picture_says_how_to_get_matplotlib(diagnosis, tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import numpy as np
 import planted_models as models
 import pytest
 import tensorflow as tf
-from planted_models import FAMILIES, HALF, gradient_step, marked_line, planted
+from planted_models import FAMILIES, HALF, diagnose_function, gradient_step, marked_line, planted
 
 import tf_lossscale as tfls
 
@@ -41,7 +41,10 @@ def scaled_gradients(model, x, y, scale):
 def test_a_planted_fault_is_found_on_its_line(family, fault, kind, scale):
     model, x, y = planted(family, fault, depth_for(family, fault.__name__))
     diagnosis = tfls.diagnose(tfls.rewrite(gradient_step(model), scale), x, y)
-    (finding,) = diagnosis.findings
+    finding, *others = diagnosis.findings
+    # What `blows_up` gives fits float16, but the attention scores of that do not.
+    has_scores = (family, fault) == ("attention", models.blows_up)
+    assert [one.op_type for one in others] == ["Einsum"] * has_scores
     assert (finding.kind, finding.layer) == (kind, "planted")
     assert (finding.file, finding.line) == (models.__file__, marked_line(fault))
     assert (diagnosis.scale_range is None) == (kind in ("overflow", "undefined"))
@@ -94,18 +97,6 @@ def test_the_advice_gives_the_figures():
     assert f"that fits is {diagnosis.scale_range[1]:.0f}." in diagnosis.findings[0].advice
 
 
-def diagnose_function(function, x, weights=(0.5, 1.0, 2.0), scale=1):
-    """Diagnoses the sum of `function(weights, x)`, in float16."""
-    w = tf.Variable(weights, name="w")
-
-    def step(x):
-        with tf.GradientTape() as tape:
-            loss = tf.reduce_sum(tf.cast(function(tf.cast(w, tf.float16), x), tf.float32))
-        return loss, tape.gradient(loss, w)
-
-    return tfls.diagnose(tfls.rewrite(step, scale), tf.constant(x, tf.float16))
-
-
 def test_an_overflow_gives_its_true_magnitude():
     (finding,) = diagnose_function(lambda w, x: w * x, [1, 1, 60000]).findings
     assert "1.2e+05" in finding.advice and "float32" in finding.advice
@@ -136,10 +127,9 @@ def test_a_row_that_is_masked_whole_is_blamed_on_its_softmax():
     assert [(f.kind, f.op) for f in diagnosis.findings] == [("undefined", "Softmax")]
 
 
-@pytest.mark.filterwarnings("ignore:overflow encountered")
 def test_a_constant_that_float16_cannot_hold_is_called_out():
     (finding,) = diagnose_function(lambda w, x: tf.nn.softmax(w + x * -1e9), [0, 0, 1]).findings
-    assert finding.kind == "undefined" and "above 65504 is infinite" in finding.advice
+    assert finding.kind == "bad_constant" and "-1e+09 is -inf in float16" in finding.advice
 
 
 def test_an_epsilon_that_float16_cannot_hold_is_called_out():

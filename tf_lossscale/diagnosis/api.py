@@ -10,19 +10,23 @@ import numpy as np
 import tensorflow as tf
 
 from tf_lossscale._tf.eager_ops import eager_mode
-from tf_lossscale.diagnosis.findings import findings_of, harms_that_count, spoils_gradients
+from tf_lossscale.diagnosis.findings import Finding, findings_of, harms_that_count, spoils_gradients
 from tf_lossscale.diagnosis.frames import Site
 from tf_lossscale.diagnosis.gradients import Gradient
 from tf_lossscale.diagnosis.interpreter import Shared, needs_what_was_left_out
 from tf_lossscale.diagnosis.layers import rows_of
 from tf_lossscale.diagnosis.magnitudes import peak
+from tf_lossscale.diagnosis.narrowed import Narrowing
 from tf_lossscale.diagnosis.program import Program, cannot_diagnose, trace
-from tf_lossscale.diagnosis.result import Diagnosis
+from tf_lossscale.diagnosis.result import Details, Diagnosis
 from tf_lossscale.diagnosis.scales import Scales, Search
 from tf_lossscale.diagnosis.twin import TwinRun
+from tf_lossscale.diagnosis.words import first_few, power
 from tf_lossscale.step.skipping import unique_names
 
 _OPS_NAMED = 3
+_LESS_ROUNDING = " Computing more layers in float32 may, and so may `autocast=True` in float32."
+_UNKNOWN = "These constants were float16 already, so the twin cannot show what rounding did to them"
 _NARROWED = "What Grappler's `auto_mixed_precision` then turns to float16 cannot be seen."
 
 
@@ -57,7 +61,7 @@ def diagnose_program(program: Program) -> Diagnosis:
 
 
 def _diagnose(shared: Shared) -> Diagnosis:
-    run = TwinRun(shared)
+    run, program = TwinRun(shared), shared.program
     run.run()
     if not run.gradients:
         if needed := [site for site in shared.left_out if site.node.outputs]:
@@ -68,46 +72,86 @@ def _diagnose(shared: Shared) -> Diagnosis:
         )
     failed = dict(shared.failed_assertions)
     scales = Scales() if spoils_gradients(harms_that_count(run)) else Search(run).run()
-    names = _names(list(run.gradients.values()), shared.program)
+    names = _names(list(run.gradients.values()), program)
     findings = findings_of(run, scales, names)
     if failed and not findings:
         raise next(iter(failed.values()))
-    if shared.program.is_narrowed and not findings:
+    if program.is_narrowed and not findings:
         raise cannot_diagnose(
             f"its graph shows no fault. {_NARROWED} Diagnose a version of the model that casts to "
             "float16 itself, as under Keras's `mixed_float16` policy, with that option off."
         )
-    harmful = {harm.fault for harm in run.harms}
-    unharmed = [
-        fault.given.name
-        for fault in run.faults.values()
-        if fault.given and fault.kind == "bad_input" and fault.has_nan and fault not in harmful
-    ]
-    notes = [
-        *shared.program.notes,
-        *[_NARROWED] * shared.program.is_narrowed,
-        *_note("These ops could not be widened, so the twin uses their results", run.not_widened),
-        *_note("These ops were left out, with all that depends on them", shared.left_out),
-        *_note("These assertions failed", failed),
-        *(f"{name} holds NaN, which reaches no result." for name in unharmed[:_OPS_NAMED]),
-    ]
-    if any(fault.is_in_metric for fault in harmful):
-        notes.append("A metric is not finite from an earlier batch, until it is reset.")
-    if not (findings or any(gradient.norm for gradient in run.gradients.values())):
-        notes.append("Every gradient is zero in float32 too, so this batch teaches nothing.")
-    if not findings and any(_is_far_off(gradient) for gradient in names):
-        notes.append(
-            "No scale mends errors this large: they come from float16's rounding, which the model "
-            "amplifies. Computing more layers in float32 may."
-        )
-    return Diagnosis(
-        findings,
-        (scales.lowest, scales.highest) if scales.lowest and scales.highest else None,
-        _scale(run, scales),
-        dict(_errors(names)),
-        rows_of(run.flows),
-        notes,
+    works = (scales.lowest, scales.highest) if scales.lowest and scales.highest else None
+    is_forward = bool(findings) and not findings[0].is_backward
+    details = Details(
+        scale=_scale(run, scales),
+        verdict=_verdict(program.library, works, findings),
+        errors=dict(_errors(names)),
+        errors_title=_errors_title(program.library),
+        rows=rows_of(run.activations if is_forward else (f for f in run.flows if f.parents)),
+        is_forward=is_forward,
+        notes=[*_what_was_not_seen(run, failed), *_remarks(run, findings)],
     )
+    return Diagnosis(findings, works, details)
+
+
+def _verdict(
+    autocast: Narrowing, works: tuple[float, float] | None, findings: list[Finding]
+) -> str:
+    share = "" if autocast.share is None else f"{autocast.share:.0%} of "
+    if autocast.is_forecast:
+        would = f"would run {share}its heavy arithmetic in float16"
+        if not autocast.share:
+            would = "would find no matrix product or convolution in it to narrow"
+        return f"This step has no float16, and so needs no loss scale. `autocast=True` {would}."
+    under = f"Autocast runs {share}its heavy arithmetic in float16. " * autocast.is_in_force
+    if works is None:
+        return f"{under}No scale works for this batch."
+    scales = f"from {power(works[0])} to {power(works[1])}"
+    if all(one.is_backward and one.kind in ("scale_too_high", "underflow") for one in findings):
+        return f"{under}Scales {scales} work for this batch."
+    return f"{under}The gradients themselves are right at scales {scales}."
+
+
+def _errors_title(autocast: Narrowing) -> str:
+    if not autocast.is_forecast:
+        return "The gradients furthest from float32's, by relative error:"
+    return "The gradients that would then be furthest off, by relative error:" * bool(
+        autocast.share
+    )
+
+
+def _what_was_not_seen(run: TwinRun, failed: Iterable[Site]) -> Iterator[str]:
+    program = run.shared.program
+    yield from program.notes
+    if program.is_narrowed:
+        yield _NARROWED
+    yield from _note(
+        "These ops could not be widened, so the twin uses their results", run.not_widened
+    )
+    yield from _note(_UNKNOWN, run.unknown)
+    yield from _note("These ops were left out, with all that depends on them", run.shared.left_out)
+    yield from _note("These assertions failed", failed)
+
+
+def _remarks(run: TwinRun, findings: list[Finding]) -> Iterator[str]:
+    """On what is odd, and no finding."""
+    harmful, gradients = {harm.fault for harm in run.harms}, run.gradients.values()
+    bad = (f for f in run.faults.values() if f.kind == "bad_input" and f.has_nan)
+    unharmed = [fault.given.name for fault in bad if fault.given and fault not in harmful]
+    yield from (f"{name} holds NaN, which reaches no result." for name in unharmed[:_OPS_NAMED])
+    if any(fault.is_in_metric for fault in harmful):
+        yield "A metric is not finite from an earlier batch, until it is reset."
+    if findings:
+        return
+    if not any(gradient.norm for gradient in gradients):
+        too = "" if any(gradient.doubt for gradient in gradients) else " in float32 too"
+        yield f"Every gradient is zero{too}, so this batch teaches nothing."
+    if any(map(_is_far_off, gradients)):
+        yield (
+            "No scale mends errors this large: they come from float16's rounding, which the model "
+            "amplifies." + _LESS_ROUNDING * run.has_half
+        )
 
 
 def _names(gradients: list[Gradient], program: Program) -> dict[Gradient, str]:
@@ -126,17 +170,15 @@ def _errors(names: dict[Gradient, str]) -> Iterator[tuple[str, float]]:
         if not math.isfinite(peak(gradient.real) + gradient.norm):
             yield name, math.inf
         elif gradient.is_measurable:
-            yield name, gradient.error(gradient.real, gradient.twin)
+            yield name, gradient.own_error
 
 
 def _is_far_off(gradient: Gradient) -> bool:
     is_judged = gradient.is_result and gradient.is_measurable
-    return is_judged and gradient.error(gradient.real, gradient.twin) > gradient.allowance
+    return is_judged and gradient.own_error > gradient.allowance
 
 
 def _note(text: str, sites: Iterable[Site]) -> Iterator[str]:
     named = list(dict.fromkeys(f"{site.node.name} ({site.node.type})" for site in sites))
-    if len(named) > _OPS_NAMED:
-        named[_OPS_NAMED:] = [f"and {len(named) - _OPS_NAMED} more"]
     if named:
-        yield f"{text}: {', '.join(named)}."
+        yield f"{text}: {first_few(named, _OPS_NAMED)}."

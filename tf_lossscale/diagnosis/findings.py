@@ -1,4 +1,4 @@
-"""Which faults matter, in which order, and what to do about each."""
+"""Which faults matter, and in which order."""
 
 from __future__ import annotations
 
@@ -6,44 +6,17 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
-import tensorflow as tf
-
+from tf_lossscale.diagnosis import advice
+from tf_lossscale.diagnosis.causes import by_cause
 from tf_lossscale.diagnosis.faults import Fault
 from tf_lossscale.diagnosis.frames import Site
 from tf_lossscale.diagnosis.gradients import Gradient
-from tf_lossscale.diagnosis.magnitudes import LARGEST, SMALLEST
-from tf_lossscale.diagnosis.program import Program
 from tf_lossscale.diagnosis.scales import Scales
+from tf_lossscale.diagnosis.spans import Spans
 from tf_lossscale.diagnosis.twin import Harm, TwinRun
-from tf_lossscale.graph_rewrite.view.facts import is_zero
-from tf_lossscale.graph_rewrite.view.graph import Node
+from tf_lossscale.diagnosis.words import unnumbered
 
-_VARIABLES_NAMED = 3
-
-_MEND_BATCHES = "Mend or drop such batches in the input pipeline."
-_EPSILON = "by adding 1e-4 (in float16, 1e-8 is zero)"
-_KEEP_POSITIVE = f"Keep its input above zero, for example {_EPSILON}"
-_KEEP_DIVISOR = f"Use `tf.math.divide_no_nan`, or keep the divisor from zero {_EPSILON}"
-_KEEP_INSIDE = "Clip its input to just inside the range from -1 to 1"
-_KEEP_A_SCORE = "A row that is masked whole has only -inf. Mask with a large finite number"
-_REMEDIES = {
-    "Acos": _KEEP_INSIDE,
-    "Asin": _KEEP_INSIDE,
-    "Atanh": _KEEP_INSIDE,
-    "Const": "Use a finite constant. In float16, one above 65504 is infinite",
-    "Div": _KEEP_DIVISOR,
-    "EuclideanNorm": "Add 1e-4 to the sum of squares before taking its root",
-    "Exp": "Subtract the largest input first, or clip the input",
-    "Log": _KEEP_POSITIVE,
-    "Log1p": "Keep its input above -1",
-    "LogSoftmax": _KEEP_A_SCORE,
-    "Pow": _KEEP_POSITIVE,
-    "RealDiv": _KEEP_DIVISOR,
-    "Reciprocal": _KEEP_DIVISOR,
-    "Rsqrt": _KEEP_POSITIVE,
-    "Softmax": _KEEP_A_SCORE,
-    "Sqrt": _KEEP_POSITIVE,
-}
+_SPARES_GRADIENTS = "It spoils no gradient, but something that the step returns or stores."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,13 +24,16 @@ class Finding:
     """One thing that is wrong with a step.
 
     Attributes:
-        kind: "bad_input", "bad_variable", "overflow", "undefined", "scale_too_high" or
-            "underflow".
+        kind: "bad_input", "bad_variable", "bad_constant", "overflow", "rounded", "undefined",
+            "scale_too_high" or "underflow".
         op: The op's name. For a bad input or variable, it is the first op that reads that.
         layer: The Keras layers or name scopes around it, such as "encoder/query", or "".
         file, line: The user's code that made it, or for a backward op its forward op. They are
             `None` for an op that was loaded from a file.
         advice: What is wrong, and what to do.
+        layers: All that have to be float32 together to mend it, if float32 does.
+        op_type: The type of the op, or for a backward op that of its forward op.
+        is_backward: Whether it is a gradient that goes wrong, and not a forward value.
     """
 
     kind: str
@@ -66,25 +42,42 @@ class Finding:
     file: str | None
     line: int | None
     advice: str
+    layers: tuple[str, ...] = ()
+    op_type: str = ""
+    is_backward: bool = False
 
 
-def power(scale: float) -> str:
-    """A scale in words: "1024", or "2^-20" where digits would be hard to read."""
-    fraction, exponent = math.frexp(scale)
-    return f"2^{exponent - 1}" if fraction == 0.5 and not 1 <= scale < 1e6 else f"{scale:g}"
+def grouped(findings: Sequence[Finding]) -> list[list[Finding]]:
+    """The findings, with those together that one line of code makes in many places."""
+    groups: list[list[Finding]] = []
+    for finding in findings:
+        like = (group for group in groups if any(_are_alike(one, finding) for one in group))
+        if group := next(like, None):
+            group.append(finding)
+        else:
+            groups.append([finding])
+    return groups
 
 
-def percent(share: float) -> str:
-    """A relative error in words."""
-    if not math.isfinite(share):
-        return "not finite"
-    return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
+def _are_alike(a: Finding, b: Finding) -> bool:
+    def key(one: Finding) -> object:
+        # A bad input is told by its name, and not by the op that reads it.
+        named = one.advice if one.kind == "bad_input" else None
+        return one.kind, one.file, one.line, one.is_backward, len(one.layers) > 1, named
+
+    # All of a model's built-in layers have one line, that of the call of the model.
+    return key(a) == key(b) and (
+        a.op_type == b.op_type or unnumbered(a.layer) == unnumbered(b.layer) != ""
+    )
 
 
 def harms_that_count(run: TwinRun) -> list[Harm]:
     """The harms, but for a metric's old ones, and finite changes to mere rounding noise."""
 
     def counts(harm: Harm) -> bool:
+        is_of_float16 = harm.fault.symptom and harm.fault.kind != "scale_too_high"
+        if is_of_float16 and run.shared.program.library.is_forecast:
+            return False  # The step itself has no such fault. The forecast's errors show it.
         if harm.gradient is None:
             return not harm.fault.is_in_metric
         return harm.gradient.is_measurable or harm.share == math.inf or not harm.gradient.norm
@@ -100,135 +93,93 @@ def spoils_gradients(harms: Sequence[Harm]) -> bool:
 def findings_of(run: TwinRun, scales: Scales, names: Mapping[Gradient, str]) -> list[Finding]:
     """The findings, root cause first."""
     harms = harms_that_count(run)
-    to_gradients = {harm.fault for harm in harms if harm.gradient}
-    bad_weights = {f for f in run.faults.values() if f.given and f.given.trainable}
-    faults = sorted(
-        {harm.fault for harm in harms} | bad_weights,
-        key=lambda f: (f not in to_gradients | bad_weights, f.given is None, f.number),
-    )
-    # An op that fails in the forward pass tends to fail in the backward pass too.
-    by_op: dict[object, list[Fault]] = {}
-    for fault in faults:
-        if fault.kind != "scale_too_high":
-            key = fault if fault.given or fault.site is None else fault.site.forward
-            by_op.setdefault(key, []).append(fault)
-    nans = run.shared.program.nan_arguments[:1] if faults else ()
+    urgent = {harm.fault for harm in harms if harm.gradient}
+    urgent |= {fault for fault in run.faults.values() if fault.given and fault.given.trainable}
+    faults = sorted(urgent | {harm.fault for harm in harms}, key=lambda fault: fault.number)
+    too_high = [fault for fault in faults if fault.kind == "scale_too_high" and fault in urgent]
+    if spoils_gradients(harms):
+        too_high = []
+    lasting = [fault for fault in faults if fault.kind != "scale_too_high"]
+    effects = by_cause(lasting + too_high[: scales.highest is None], run.faults.values())
+
+    def rank(cause: Fault) -> tuple[bool, bool, int]:
+        is_given = cause.given is not None or cause.is_large_argument
+        return urgent.isdisjoint([cause, *effects[cause]]), not is_given, cause.number
+
+    causes, spans = sorted(effects, key=rank), Spans(effects)
     findings = [
-        _finding("bad_input", faults[0].site, f"The argument {name} holds NaN. {_MEND_BATCHES}")
-        for name in nans
-    ]
-    for fault in (min(same, key=lambda fault: fault.number) for same in by_op.values()):
-        lost = {h.gradient: h.share for h in harms if h.gradient and h.fault is fault}
-        advice = (
-            _of_given(fault, run.shared.program) if fault.given else _advice(fault, lost, names)
+        _finding(
+            "bad_input", causes[0].site, f"The argument {name} holds NaN. {advice.MEND_BATCHES}"
         )
-        findings.append(_finding(fault.kind, fault.site, advice))
-    too_high = [
-        fault for fault in faults if fault.kind == "scale_too_high" and fault in to_gradients
+        for name in (run.shared.program.nan_arguments[:1] if causes else ())
     ]
-    of_scale = []
-    if too_high and not spoils_gradients(harms):
-        scale = next(h.gradient.scale for h in harms if h.fault is too_high[0] and h.gradient)
-        of_scale.append(_too_high(too_high[0], scale, scales))
-    if scales.lost:
-        of_scale.append(_underflow(scales, names))
-    return findings + of_scale
-
-
-def _finding(kind: str, site: Site | None, advice: str) -> Finding:
-    if site is None:
-        return Finding(kind, "", "", None, None, advice)
-    file, line = site.forward.origin or (None, None)
-    return Finding(kind, site.node.name, site.forward.layer, file, line, advice)
-
-
-def _subject(site: Site) -> str:
-    forward = site.forward
-    return site.node.type if forward is site else f"The gradient of {forward.node.type}"
-
-
-def _of_given(fault: Fault, program: Program) -> str:
-    given = fault.given
-    assert given is not None
-    if given.kind == "variable":
-        name = program.name_of(given, fault.site.layer if fault.site else "")
-        return (
-            f"The variable {name} holds {fault.held} before the step begins. Reset it or restore "
-            "an earlier checkpoint, and diagnose the step that wrote it."
-        )
-    what = f"The argument {given.name}" if given.kind == "argument" else given.name.capitalize()
-    return f"{what} holds {fault.held}. {_MEND_BATCHES}"
-
-
-def _advice(fault: Fault, lost: Mapping[Gradient, float], names: Mapping[Gradient, str]) -> str:
-    assert fault.site is not None
-    subject = _subject(fault.site)
-    if fault.kind == "undefined":
-        remedy = _REMEDIES.get(fault.site.forward.node.type, "Keep its inputs where it is finite")
-        if fault.constant:
-            remedy = f"It is given an infinite constant. {_REMEDIES['Const']}"
-        elif _has_zero_for_epsilon(fault.site.forward.node):
-            return (
-                f"{subject} is {fault.held}, and no scale can help. Its input is guarded by a "
-                "constant that is zero in float16, as any below 3e-08 is. Compute this layer in "
-                "float32, or make that constant 1e-4."
+    for cause in causes:
+        finding = _of_cause(cause, effects[cause], spans, run)
+        lost = {names[h.gradient]: h.share for h in harms if h.gradient and h.fault is cause}
+        if cause.kind == "underflow" and lost:
+            finding = dataclasses.replace(
+                finding, advice=f"{advice.of_losses(lost)}. {finding.advice}"
             )
-        return f"{subject} is {fault.held} in float32 too, so no scale can help. {remedy}."
-    if fault.kind == "underflow":
-        return (
-            f"{subject} gives at most {fault.magnitude:.3g} in the forward pass, and float16 ends "
-            f"at {SMALLEST:.0e}. {_losses(lost, names) if lost else 'The result is lost'}, and no "
-            "scale can help. Compute this layer in float32."
-        )
-    return _overflow(fault)
+        elif scales.lowest is not None:
+            finding = dataclasses.replace(finding, advice=f"{finding.advice} {_SPARES_GRADIENTS}")
+        findings.append(finding)
+    if too_high and scales.highest is not None:
+        fault = too_high[0]
+        scale = next(h.gradient.scale for h in harms if h.fault is fault and h.gradient)
+        text = advice.of_high_scale(fault, scale, scales.highest)
+        findings.append(_finding(fault.kind, fault.site, text, is_backward=True))
+    if scales.lost:
+        site = (scales.loss.culprit or next(iter(scales.lost))).site
+        text = advice.of_low_scale(scales, {names[g]: share for g, share in scales.lost.items()})
+        layers = (site.forward.layer,) if scales.lowest is None and site.forward.layer else ()
+        findings.append(_finding("underflow", site, text, layers, is_backward=True))
+    return findings
 
 
-def _has_zero_for_epsilon(node: Node) -> bool:
-    guards = [value.node for value in node.inputs if value.node.type in ("Add", "AddV2", "Maximum")]
-    constants = (v for guard in guards for v in guard.inputs if v.node.type == "Const")
-    return any(value.dtype == tf.float16 and is_zero(value) for value in constants)
+def _of_cause(cause: Fault, effects: list[Fault], spans: Spans, run: TwinRun) -> Finding:
+    site = cause.site
+    if cause.given:
+        name = cause.given.name
+        if cause.given.kind == "variable":
+            name = run.shared.program.name_of(cause.given, site.layer if site else "")
+        return _finding(cause.kind, site, advice.of_non_finite(cause, cause.given, name))
+    assert site is not None
+    if cause.kind == "undefined":
+        is_backward = site.forward is not site
+        return _finding(cause.kind, site, advice.of_undefined(cause), is_backward=is_backward)
+    if cause.is_large_argument and cause.source:
+        return _finding("bad_input", site, advice.of_large_argument(cause, cause.source))
+    last: Site | None
+    layers, last = spans.of(cause)
+    # A mask reaches every attention layer, and its type is seldom that of the layer that makes it.
+    if cause.kind == "bad_constant" and site.forward is site and len(layers) > 1:
+        layers, last = (), None
+    text = advice.of_half_precision(cause, next(iter(effects), None), layers, last)
+    kind = "overflow" if cause.kind == "scale_too_high" else cause.kind
+    is_backward = site.forward is not site and kind != "bad_constant"
+    return _finding(kind, site, text, layers, is_backward=is_backward)
 
 
-def _overflow(fault: Fault) -> str:
-    assert fault.site is not None
-    subject = _subject(fault.site)
-    if fault.magnitude > LARGEST:
-        return (
-            f"{subject} reaches {fault.magnitude:.3g}, and float16 ends at {LARGEST:g}. No scale "
-            "can help. Compute this layer in float32."
-        )
-    return (
-        f"{subject} is not finite, though its true magnitude is {fault.magnitude:.3g}: float16 "
-        "has rounded an input to zero or to the edge of its domain, or a partial sum has "
-        "overflowed. No scale can help. Compute this layer, and the op before it, in float32."
+def _finding(
+    kind: str,
+    site: Site | None,
+    text: str,
+    layers: tuple[str, ...] = (),
+    *,
+    is_backward: bool = False,
+) -> Finding:
+    if site is None:
+        return Finding(kind, "", "", None, None, text)
+    forward = site.forward
+    file, line = forward.origin or (None, None)
+    return Finding(
+        kind,
+        site.node.name,
+        forward.layer,
+        file,
+        line,
+        text,
+        layers,
+        forward.node.type,
+        is_backward,
     )
-
-
-def _too_high(fault: Fault, scale: float, scales: Scales) -> Finding:
-    assert fault.site is not None
-    if scales.highest is None:
-        return _finding("overflow", fault.site, _overflow(fault))
-    advice = (
-        f"{_subject(fault.site)} reaches {fault.magnitude:.3g}, and overflows at a scale of "
-        f"{power(scale)}. The highest scale that fits is {power(scales.highest)}."
-    )
-    if scales.highest < 1:
-        advice += f" A rule goes so low only with min_scale={scales.highest:g} or less."
-    return _finding("scale_too_high", fault.site, advice)
-
-
-def _losses(lost: Mapping[Gradient, float], names: Mapping[Gradient, str]) -> str:
-    worst = sorted(lost, key=lambda gradient: -lost[gradient])
-    parts = [f"{names[g]} ({percent(min(lost[g], 1))})" for g in worst[:_VARIABLES_NAMED]]
-    more = f" and {len(worst) - len(parts)} more" if len(worst) > len(parts) else ""
-    return f"Part of the gradient is lost for {', '.join(parts)}{more}"
-
-
-def _underflow(scales: Scales, names: Mapping[Gradient, str]) -> Finding:
-    advice = f"{_losses(scales.lost, names)} at a scale of {power(scales.lost_at)}. "
-    if scales.lowest is None:
-        advice += "No scale mends that without overflowing. Compute this layer in float32."
-    else:
-        advice += f"A scale of {power(scales.lowest)} or more mends that."
-    culprit = scales.loss.culprit or next(iter(scales.lost))
-    return _finding("underflow", culprit.site, advice)

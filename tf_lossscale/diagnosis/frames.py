@@ -8,15 +8,18 @@ import functools
 import re
 from collections.abc import Collection, Iterator, Sequence
 
+import tensorflow as tf
+
 from tf_lossscale._tf.functions import must_compile
 from tf_lossscale.diagnosis.kernels import Kernel
 from tf_lossscale.diagnosis.pairing import forward_ops
-from tf_lossscale.diagnosis.scopes import layer_of
+from tf_lossscale.diagnosis.program import Program
+from tf_lossscale.diagnosis.scopes import casts_an_input, layer_named, layer_of
 from tf_lossscale.graph_rewrite.decide.frames import REWRITE_SCOPE
 from tf_lossscale.graph_rewrite.find.regions import Exit, Region, find_regions
 from tf_lossscale.graph_rewrite.view import origins
 from tf_lossscale.graph_rewrite.view.facts import widens
-from tf_lossscale.graph_rewrite.view.graph import Body, Library, Node, Value, reach
+from tf_lossscale.graph_rewrite.view.graph import Body, Node, Value, reach
 from tf_lossscale.scaler import SCALING_SCOPE
 from tf_lossscale.step import update
 
@@ -81,16 +84,16 @@ class Site:
     @functools.cached_property
     def kernel(self) -> Kernel:
         """The op, ready to run."""
-        return Kernel(self.node, compiled=self.frame.is_compiled)
+        return Kernel(self.node, self.frame.program, compiled=self.frame.is_compiled)
 
     @functools.cached_property
     def callees(self) -> list[Frame]:
         """The functions that it calls."""
         assert self.node.call is not None
-        library, functions = self.frame.library, self.node.call.functions
+        program, functions = self.frame.program, self.node.call.functions
         compiled = self.frame.is_compiled or must_compile(self.node.op.graph, functions[0])
-        bodies = (library.body(self.node, name) for name in functions)
-        return [Frame(body, library, self, is_compiled=compiled) for body in bodies]
+        bodies = (program.library.body(self.node, name) for name in functions)
+        return [Frame(body, program, self, is_compiled=compiled) for body in bodies]
 
     @functools.cached_property
     def forward(self) -> Site:
@@ -111,8 +114,13 @@ class Site:
     @functools.cached_property
     def layer(self) -> str:
         """The layer of a forward op."""
-        callers = [caller.node.traced for caller in self._callers()]
-        return layer_of(self.node.traced, callers[::-1])
+        op = self.node.traced
+        # The 2 in `x + 2` is named under the sum.
+        for reader in self.node.successors() if self.node.type == "Const" else ():
+            if self.node.name.startswith(f"{reader.name}/"):
+                return self.frame.sites[reader].layer
+        entered = self.frame.layers_entered(self.node.outputs[0]) if casts_an_input(op) else []
+        return entered[0] if entered else layer_of(op, self.frame.calls)
 
     @property
     def origin(self) -> origins.Origin | None:
@@ -137,13 +145,13 @@ class Frame:
     def __init__(
         self,
         body: Body,
-        library: Library,
+        program: Program,
         caller: Site | None,
         given: Collection[Value] = (),
         *,
         is_compiled: bool,
     ) -> None:
-        self.body, self.library, self.caller = body, library, caller
+        self.body, self.program, self.caller = body, program, caller
         self.is_compiled = is_compiled
         self.is_backward: bool = caller is not None and (
             caller.node.backward or caller.frame.is_backward
@@ -181,6 +189,17 @@ class Frame:
         """The op that each backward op differentiates."""
         return forward_ops(self.body, [frame.body for frame in self.other_half])
 
+    @functools.cached_property
+    def calls(self) -> list[tf.Operation]:
+        """The calls, branches and loops that lead here, outermost first."""
+        return [*self.caller.frame.calls, self.caller.node.traced] if self.caller else []
+
+    def layers_entered(self, value: Value) -> list[str]:
+        """The Keras layers that took a tensor as their input, in order."""
+        scopes = self.program.noted.scopes_entered(value.node.traced.outputs[value.index])
+        near = [node.traced for node in (value.node, *(reader for reader, _ in value.consumers))]
+        return [layer_named(scope, near, self.calls) for scope in scopes]
+
     def _attach(self, tap: Tap) -> None:
         self.sites[tap.value.node].taps.append(tap)
         for node, slot in tap.readers:
@@ -189,7 +208,7 @@ class Frame:
             self.results = [tap if result is tap.value else result for result in self.results]
 
     def _taps(self) -> Iterator[Tap]:
-        for region in find_regions(self.body, self.library):
+        for region in find_regions(self.body, self.program.library):
             if not region.inner:
                 yield from self._taps_of(region)
 

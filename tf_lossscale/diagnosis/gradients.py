@@ -53,6 +53,8 @@ class Gradient:
     Attributes:
         rounds: How often it was computed.
         noise: How far the twin's own rounding moves it.
+        astray: How far it is off by going to the wrong rows of its variable.
+        doubt: As in `Item`.
     """
 
     site: Site
@@ -62,6 +64,8 @@ class Gradient:
     twin: np.ndarray = None  # type: ignore[assignment]
     rounds: int = 0
     noise: float = 0.0
+    astray: float = 0.0
+    doubt: str | None = None
     flows: list[Flow] = dataclasses.field(default_factory=list)
 
     @property
@@ -107,6 +111,11 @@ class Gradient:
         """The distance between two versions of it, relative to its true size."""
         error = distance(values, reference) / self.norm
         return math.inf if math.isnan(error) else error
+
+    @functools.cached_property
+    def own_error(self) -> float:
+        """How far the step's own result is from the twin's."""
+        return math.hypot(self.error(self.real, self.twin), self.astray / self.norm)
 
     def name(self, program: Program) -> str:
         """The variable of this shape that the nearest forward op reads, or else the op's name."""

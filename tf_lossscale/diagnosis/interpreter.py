@@ -17,8 +17,8 @@ from tf_lossscale.graph_rewrite.view.graph import Node, Value
 
 Item = TypeVar("Item")
 
-# `check_numerics` would end the run at the first symptom.
-_PASS_ON = {"Identity", "IdentityN", "StopGradient", *op_kinds.NUMERIC_CHECKS}
+#: These only hand on their inputs. `check_numerics` would end the run at the first symptom.
+PASS_ON = {"Identity", "IdentityN", "StopGradient", *op_kinds.NUMERIC_CHECKS}
 _WITHOUT_RESULT = {"ControlTrigger", "NoOp", "PrintV2", "DisableCopyOnRead"}
 # What a `Switch` sends down the side that is not taken. No op runs on it, up to the next `Merge`.
 _DEAD: Any = object()
@@ -51,7 +51,7 @@ class Shared:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.root = Frame(
-            program.body, program.library, None, program.given, is_compiled=program.is_compiled
+            program.body, program, None, program.given, is_compiled=program.is_compiled
         )
         self.draws: dict[Site, list[list[tf.Tensor]]] = collections.defaultdict(list)
         self.left_out: dict[Site, None] = {}
@@ -87,7 +87,10 @@ class Interpreter(abc.ABC, Generic[Item]):
         """What a tap's readers get."""
 
     def used(self, item: Item) -> None:
-        """Hears of each value that the step returns, stores or branches on."""
+        """Hears of each value that the step returns or stores."""
+
+    def branched(self, site: Site, item: Item) -> None:
+        """Hears of each value that the step branches on."""
 
     def run(self) -> None:
         """Runs the whole step."""
@@ -152,7 +155,7 @@ class Interpreter(abc.ABC, Generic[Item]):
 
     def _run_site(self, site: Site, inputs: list[Any]) -> list[Any]:
         node = site.node
-        if node.type in _PASS_ON:
+        if node.type in PASS_ON:
             return inputs
         if node.type in _WITHOUT_RESULT:
             return []
@@ -250,14 +253,14 @@ class Interpreter(abc.ABC, Generic[Item]):
 
     def _branch(self, site: Site, choice: Item) -> int:
         """The position of the chosen function: 0 for true and 1 for false, or a case's index."""
-        self.used(choice)
+        self.branched(site, choice)
         value = self.tensor(choice).numpy()
         if site.node.type.endswith("Case"):
             return int(value) if 0 <= value < len(site.callees) else -1
         return 0 if (value.size if getattr(value, "ndim", 0) else value) else 1
 
     def _undecided(self, site: Site, choice: Missing, arguments: list[Any]) -> list[Any]:
-        if any(node.backward for node in site.frame.library.nodes_within([site.node])):
+        if any(node.backward for node in self.shared.program.library.nodes_within([site.node])):
             raise needs_what_was_left_out(choice.site)
         for cell in arguments:
             if isinstance(cell, Cell):

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tf_lossscale._tf.eager_ops import run_op
 from tf_lossscale._tf.ops import is_stateful
+from tf_lossscale.diagnosis.program import Program
 from tf_lossscale.graph_rewrite.view.facts import HALVES, writes
 from tf_lossscale.graph_rewrite.view.graph import Node
 
@@ -43,6 +44,12 @@ def times(tensor: tf.Tensor, factor: float) -> tf.Tensor:
     return cast(wide * tf.constant(factor, wide.dtype), tensor.dtype)
 
 
+def _least_true_value(constant: tf.Tensor) -> tf.Tensor:
+    """Takes infinity for a number that overflowed. As a mask, that does no less."""
+    limit = 2.0**16 if constant.dtype == tf.float16 else math.inf
+    return tf.clip_by_value(widen(constant), -limit, limit)
+
+
 def _attribute(value: Any, wide: bool) -> Any:
     if isinstance(value, list):
         return [_attribute(part, wide) for part in value]
@@ -58,21 +65,29 @@ class Kernel:
 
     Attributes:
         has_half: It reads, writes or stores float16.
+        is_narrowed: It is float32, and autocast runs it in float16.
         is_random: It draws numbers, which differ between float16 and float32 for the same seed.
         is_python: It calls the user's Python.
         has_effect: It may change something outside the graph.
         is_for_variables: Its only effect is on the variables that it is given.
+        is_unknown: It is a half-precision constant whose true value was not noted.
         writes: It may write the variables that it is given.
     """
 
-    def __init__(self, node: Node, *, compiled: bool) -> None:
+    def __init__(self, node: Node, program: Program, *, compiled: bool) -> None:
         self._node = node
         self._pole = _POLES.get(node.type) if compiled else None
         op = node.op
-        self._constant = None
+        self._constants: list[tf.Tensor] = []
+        self.is_unknown = False
         values = {}
         if node.type == "Const":
-            self._constant = tf.constant(tf.make_ndarray(op.get_attr("value")), op.outputs[0].dtype)
+            true = real = tf.constant(tf.make_ndarray(op.get_attr("value")), op.outputs[0].dtype)
+            if real.dtype in HALVES:
+                written = program.noted.true_value(node.traced)
+                self.is_unknown = written is None
+                true = _least_true_value(real) if written is None else tf.constant(written)
+            self._constants = [real, true]
         else:
             values = {name: op.get_attr(name) for name in op.node_def.attr if name[0] != "_"}
         if values.get("seed") or values.get("seed2"):
@@ -84,6 +99,8 @@ class Kernel:
         self.has_half = self._attributes[0] != self._attributes[1] or any(
             value.dtype in HALVES for value in (*node.inputs, *node.outputs)
         )
+        self._narrowed = program.library.run_of(node)
+        self.is_narrowed = self._narrowed is not None
         self.is_random = _RANDOM.search(node.type) is not None
         self.is_python = _PYTHON.fullmatch(node.type) is not None
         self.is_stateful = is_stateful(op)
@@ -102,8 +119,8 @@ class Kernel:
 
         The inputs at the positions `variables` are values, and the op gets a copy of each.
         """
-        if self._constant is not None:
-            return [widen(self._constant) if wide else self._constant]
+        if self._constants:
+            return [self._constants[wide]]
         copies = {at: tf.Variable(inputs[at], trainable=False) for at in variables}
         inputs = [copies[at].handle if at in copies else one for at, one in enumerate(inputs)]
         outputs = run_op(self._node.type, inputs, self._attributes[wide], len(self._node.outputs))
@@ -117,6 +134,8 @@ class Kernel:
         self, inputs: Sequence[tf.Tensor], variables: Sequence[int] = ()
     ) -> list[tf.Tensor]:
         """`run` in the op's own types. Where only XLA has a float16 kernel, it rounds float32's."""
+        if self._narrowed is not None:
+            return list(self._narrowed(*inputs))
         try:
             return self.run(inputs, variables)
         except (tf.errors.NotFoundError, tf.errors.UnimplementedError):

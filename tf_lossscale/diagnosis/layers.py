@@ -1,10 +1,10 @@
-"""The gradients' magnitudes, layer by layer."""
+"""The magnitudes of values or of gradients, layer by layer."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 import tensorflow as tf
@@ -15,7 +15,7 @@ from tf_lossscale.diagnosis.magnitudes import EXPONENTS, Flow
 
 @dataclasses.dataclass(eq=False)
 class Row:
-    """One layer's gradients, of activations and weights alike, at their true size in float32.
+    """One layer's values or gradients, its weights' included, at their true size in float32.
 
     Attributes:
         counts: How many values have each of `EXPONENTS`.
@@ -36,17 +36,21 @@ def row_name(layer: str, file: str | None, line: int | None) -> str:
     return layer or (f"{os.path.basename(file)}:{line}" if file else "(no layer)")
 
 
-def rows_of(flows: Sequence[Flow]) -> list[Row]:
+def row_of(site: Site) -> str:
+    """The row of a forward op."""
+    return site.layer or row_name("", *(site.origin or (None, None)))
+
+
+def rows_of(flows: Iterable[Flow]) -> list[Row]:
     """A row for each layer, from the input to the loss."""
     by_site: dict[Site, list[Flow]] = {}
     for flow in flows:
-        if flow.counts is not None and flow.parents:
+        if flow.counts is not None:
             by_site.setdefault(flow.site.forward, []).append(flow)
     by_name: dict[str, list[Flow]] = {}
     for site in sorted(by_site, key=lambda site: site.position):
         if "tfls_" not in site.node.name:
-            origin = (None, None) if site.layer else site.origin or (None, None)
-            by_name.setdefault(row_name(site.layer, *origin), []).extend(by_site[site])
+            by_name.setdefault(row_of(site), []).extend(by_site[site])
     rows = [_row(name, own) for name, own in by_name.items()]
     # A lone float32 number, such as the gradient of the scaled loss, shows nothing.
     return [row for row in rows if row.is_half or row.counts.sum() != 1]
@@ -58,5 +62,5 @@ def _row(name: str, flows: list[Flow]) -> Row:
     for flow in halves or flows:
         assert flow.counts is not None
         counts += flow.weight * flow.counts
-        peak = max(peak, flow.peak) if np.isfinite(flow.peak) else peak
+        peak = max(peak, flow.finite_peak)
     return Row(name, counts, peak, bool(halves), all(np.isfinite(flow.peak) for flow in flows))

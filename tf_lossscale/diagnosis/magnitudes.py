@@ -28,10 +28,16 @@ def peak(array: np.ndarray) -> float:
     """The largest magnitude, which is NaN if any value is."""
     if not array.size:
         return 0.0
-    if array.dtype.itemsize == 2:
+    if array.dtype.itemsize == 2 and array.dtype.kind not in "iu":
         # NumPy compares half types slowly. Their bits sort the same way, with NaN on top.
         return float((array.view(np.uint16) & np.uint16(0x7FFF)).max().view(array.dtype))
     return max(float(array.max()), -float(array.min()))
+
+
+def finite_peak(array: np.ndarray) -> float:
+    """The largest magnitude among the finite values."""
+    largest = peak(array)
+    return largest if math.isfinite(largest) else peak(array[np.isfinite(array)])
 
 
 def distance(array: np.ndarray, other: np.ndarray | None = None, factor: float = 1.0) -> float:
@@ -60,14 +66,15 @@ def histogram(array: np.ndarray) -> tuple[np.ndarray, float]:
 
 @dataclasses.dataclass(eq=False)
 class Flow:
-    """The summary of one tensor of a backward pass, at its true size in float32.
+    """The summary of one tensor, most often of a backward pass, at its true size in float32.
 
     Attributes:
         parents: The gradients that it was computed from.
         dtype: Its type in the real step.
         counts, weight: Its histogram. A list of tensors has none.
-        peak: Its largest magnitude.
+        peak, finite_peak: Its largest magnitude, and its largest finite one.
         energy: About the sum of its squares.
+        scale: What the real step has multiplied it by.
         in_island: It does not change with the scale.
     """
 
@@ -77,7 +84,9 @@ class Flow:
     counts: np.ndarray | None = None
     weight: float = 0.0
     peak: float = 0.0
+    finite_peak: float = 0.0
     energy: float = 0.0
+    scale: float = 1.0
     in_island: bool = False
 
     @classmethod
@@ -88,7 +97,9 @@ class Flow:
         array = np.asarray(twin)
         counts, weight = histogram(array)
         energy = weight * float(counts @ _SQUARES)
-        return cls(site, parents, dtype, counts, weight, peak(array), energy)
+        largest = peak(array)
+        finite = largest if math.isfinite(largest) else finite_peak(array)
+        return cls(site, parents, dtype, counts, weight, largest, finite, energy)
 
 
 @dataclasses.dataclass(frozen=True)

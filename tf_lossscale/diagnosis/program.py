@@ -13,13 +13,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_lossscale._tf.noting import Noted, noting
 from tf_lossscale._tf.tracing import never_eager
+from tf_lossscale.diagnosis.narrowed import Narrowing
 from tf_lossscale.graph_rewrite.function import Rewritten
-from tf_lossscale.graph_rewrite.view.graph import Body, Library, Node, Value
+from tf_lossscale.graph_rewrite.view.graph import Body, Node, Value
 from tf_lossscale.graph_rewrite.view.variables import describe
+from tf_lossscale.precision.advice import explaining_mixed_types, grappler_narrows
 
 #: The attribute in which a model that went through `rewrite_model` has its scaler.
 MODEL_SCALER = "_tfls_scaler"
+#: The one in which it has its `autocast`.
+MODEL_AUTOCAST = "_tfls_autocast"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,11 +44,12 @@ class Program:
     Attributes:
         body: The graph.
         given: The arguments, the variables' values and the captured tensors.
+        noted: What the graph does not show, such as its constants before they were rounded.
+        library: The functions that the graph calls, and what autocast does to all of them.
         scale: The scale of backward passes that the graph does not scale itself.
         handles: The real variables, which only a `py_function` could reach.
         run_outside: Runs an op that needs a resource of a Session, such as a vocabulary.
         notes: What the user should know about how the step was obtained.
-        library: The functions that the graph calls.
         is_compiled: Whether XLA compiles the whole step.
         is_narrowed: Whether Grappler will turn some ops to half precision, which no run here does.
         nan_arguments: The arguments that are NaN but no tensor, and so constants of the graph.
@@ -51,11 +57,12 @@ class Program:
 
     body: Body
     given: Mapping[Value, Given]
+    noted: Noted
+    library: Narrowing
     scale: float = 1.0
     handles: Mapping[Value, tf.Tensor] = dataclasses.field(default_factory=dict)
     run_outside: Callable[[Node, list[tf.Tensor | None]], list[tf.Tensor]] | None = None
     notes: tuple[str, ...] = ()
-    library: Library = dataclasses.field(default_factory=Library)
     is_compiled: bool = False
     is_narrowed: bool = False
     nan_arguments: tuple[str, ...] = ()
@@ -90,10 +97,11 @@ def trace(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
     # `rewrite_model` leaves a model's `train_step` as it is, and keeps the scaler on the model.
     owner = getattr(step, "__self__", None)
     scaler = getattr(owner, MODEL_SCALER, None)
+    autocast = getattr(owner, MODEL_AUTOCAST, False)
     args = _as_declared(step, args)
     compiled = getattr(owner, "jit_compile", False) is True
     if isinstance(step, Rewritten):
-        compiled = step._is_compiled
+        compiled, autocast = step._is_compiled, step._traces.request.autocast
         step, scaler = step.python_function, step.scaler
     arguments = _Arguments(step, args, kwargs)
     strategy = getattr(owner, "distribute_strategy", None)
@@ -105,7 +113,8 @@ def trace(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
         return _tensors_in(step(*call_args, **call_kwargs))
 
     try:
-        function = never_eager(tf.function(diagnosed)).get_concrete_function(arguments.tensors)
+        with noting() as noted, explaining_mixed_types():
+            function = never_eager(tf.function(diagnosed)).get_concrete_function(arguments.tensors)
     except Exception as error:
         raise cannot_diagnose(
             f"tracing it with `tf.function` raised {type(error).__name__}. It has to run as a "
@@ -119,7 +128,7 @@ def trace(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
             body.inputs[:count], arguments.names, arguments.tensors, strict=True
         )
     }
-    library = Library()
+    library = Narrowing(body, asked=autocast)
     variables, handles = describe(body, library), {}
     for value, tensor in zip(body.inputs[count:], function.captured_inputs, strict=True):
         given[value] = Given("other", "a tensor that the step captures", tensor)
@@ -129,15 +138,15 @@ def trace(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
             given[value] = Given("variable", variable.name, stored, variable.trainable)
             handles[value] = tensor
     scale = 1.0 if scaler is None else float(scaler.loss_scale)
-    options = tf.config.optimizer.get_experimental_options()
     return Program(
         body,
         given,
+        noted,
+        library,
         scale,
         handles,
-        library=library,
         is_compiled=compiled,
-        is_narrowed=any(on for name, on in options.items() if "auto_mixed_precision" in name),
+        is_narrowed=grappler_narrows(),
         nan_arguments=tuple(arguments.nans),
     )
 

@@ -11,8 +11,10 @@ import tensorflow as tf
 from tf_lossscale._tf.eager_ops import eager_mode
 from tf_lossscale._tf.estimators import warm_start_settings
 from tf_lossscale._tf.handles import handle_of
+from tf_lossscale._tf.noting import noting
 from tf_lossscale._tf.sessions import asks_for_half_precision
 from tf_lossscale.diagnosis.api import diagnose_program
+from tf_lossscale.diagnosis.narrowed import Narrowing
 from tf_lossscale.diagnosis.program import Given, Program, cannot_diagnose, named_leaves
 from tf_lossscale.diagnosis.result import Diagnosis
 from tf_lossscale.graph_rewrite.view.graph import Body, Node
@@ -38,10 +40,12 @@ def diagnose(estimator: Any, input_fn: Callable[..., Any]) -> Diagnosis:
         _v1.set_random_seed(config.tf_random_seed)
         _v1.train.create_global_step()
         features, labels, start = _batch(estimator, input_fn)
-        spec = estimator.model_fn(features, labels, "train", config)
+        with noting() as noted:
+            spec = estimator.model_fn(features, labels, "train", config)
         train_op = tf.group(spec.train_op, spec.loss)
         body = Body(graph, [train_op])
         body.outputs = [body.value_of(spec.loss)]
+        library = Narrowing(body, [train_op], asked=False)
         batch = {
             body.value_of(tensor): name
             for name, leaf in named_leaves("features", features) + named_leaves("labels", labels)
@@ -76,7 +80,15 @@ def diagnose(estimator: Any, input_fn: Callable[..., Any]) -> Diagnosis:
             notes = () if checkpoint else (_NO_CHECKPOINT,)
             narrowed = asks_for_half_precision(config.session_config)
             return diagnose_program(
-                Program(body, given, run_outside=run_outside, notes=notes, is_narrowed=narrowed)
+                Program(
+                    body,
+                    given,
+                    noted,
+                    library,
+                    run_outside=run_outside,
+                    notes=notes,
+                    is_narrowed=narrowed,
+                )
             )
 
 

@@ -7,11 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale._tf.functions import function_definition, function_names
 from tf_lossscale._tf.sessions import rewrites_to_half_precision
-from tf_lossscale.graph_rewrite.view.facts import HALVES
 from tf_lossscale.monitoring.summaries import summary_values
 from tf_lossscale.monitoring.watcher import Watcher, Watching
+from tf_lossscale.precision.advice import is_all_wide
 from tf_lossscale.rules import Identity
 from tf_lossscale.scaler import scalers_in
 from tf_lossscale.v1.saving import allow_fresh_scaler_by_default
@@ -20,22 +19,10 @@ _v1 = tf.compat.v1
 _WATCHED = ("tf_lossscale", "watched")
 _NOTHING_TO_SCALE = (
     "The loss is scaled, but this graph has no float16 or bfloat16 op and the session does not "
-    "turn on `auto_mixed_precision`, so all of it runs in full precision. For mixed precision, set "
-    "`graph_options.rewrite_options.auto_mixed_precision` to ON in the session's config, or give "
-    "the model a half type. To skip bad steps without scaling, use the rule tfls.Identity()."
+    "turn on `auto_mixed_precision`, so all of it runs in full precision. For mixed precision, "
+    "pass `autocast=True` to `rewrite_model_fn` or `rewrite_graph`, or give the model a half type. "
+    "To skip bad steps without scaling, use the rule tfls.Identity()."
 )
-
-
-def _is_all_wide(graph: tf.Graph) -> bool:
-    """Whether no op computes in a half type, in the graph or in a function that it calls."""
-    if any(t.dtype.base_dtype in HALVES for op in graph.get_operations() for t in op.outputs):
-        return False
-    return not any(
-        attribute.type in [half.as_datatype_enum for half in HALVES]
-        for name in function_names(graph)
-        for node in function_definition(graph, name).node_def
-        for attribute in node.attr.values()
-    )
 
 
 class LossScaleHook(Watching, tf.compat.v1.train.SessionRunHook):
@@ -70,7 +57,7 @@ class LossScaleHook(Watching, tf.compat.v1.train.SessionRunHook):
     def after_create_session(self, session: Any, coord: Any) -> None:
         """Notes the state that the run starts from."""
         scaling = any(not isinstance(one.rule, Identity) for one in self._scalers)
-        if scaling and not rewrites_to_half_precision(session) and _is_all_wide(session.graph):
+        if scaling and not rewrites_to_half_precision(session) and is_all_wide(session.graph):
             warnings.warn(_NOTHING_TO_SCALE, RuntimeWarning, stacklevel=1)
         self._watchers = [self._watch(one, session) for one in self._scalers]
 
