@@ -56,7 +56,9 @@ def symptom_of(
         return None
     is_a_count = is_constant and true.size == 1
     if largest >= LAST_WHOLE[result.dtype] and not is_a_count and _is_whole(true):
-        return _where(held != true, "rounded", held, true)
+        return _where(
+            (held != true) & (abs(true) > LAST_WHOLE[result.dtype]), "rounded", held, true
+        )
     if is_constant and (true.size <= _MOST_IN_A_CONSTANT or true.min() == true.max()):
         wide = held.astype(np.float32)
         # One minus a constant just below 1 is as small as an epsilon, and as easily lost.
