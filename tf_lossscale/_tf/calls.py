@@ -49,16 +49,21 @@ def _types(tensors: Sequence[tf.Tensor]) -> Any:
     return AttrValue(list=AttrValue.ListValue(type=[t.dtype.as_datatype_enum for t in tensors]))
 
 
-def call_attributes(
-    call: Call, names: Sequence[str], arguments: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor]
-) -> dict[str, Any]:
-    """The attributes of a call to these functions, with inputs and outputs like these."""
+def function_attributes(call: Call, names: Sequence[str]) -> dict[str, Any]:
+    """The attributes that name these functions."""
     functions = [tf.compat.v1.NameAttrList(name=name) for name in names]
     if call.attributes == ("branches",):
         values = [AttrValue(list=AttrValue.ListValue(func=functions))]
     else:
         values = [AttrValue(func=function) for function in functions]
-    attributes = dict(zip(call.attributes, values, strict=True))
+    return dict(zip(call.attributes, values, strict=True))
+
+
+def call_attributes(
+    call: Call, names: Sequence[str], arguments: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor]
+) -> dict[str, Any]:
+    """The attributes of a call to these functions, with inputs and outputs like these."""
+    attributes = function_attributes(call, names)
     if call.kind == "loop":
         attributes["T"] = _types(arguments)
     else:
@@ -80,9 +85,3 @@ def disarm(op: tf.Operation, call: Call, nothing: str) -> None:
     else:
         arguments = list(op.inputs)[call.first_argument :]
         set_attributes(op, call_attributes(call, [nothing] * len(call.functions), arguments, []))
-
-
-def point_at(op: tf.Operation, call: Call, names: Sequence[str]) -> None:
-    """Has an op call other functions, of the same signatures."""
-    attributes = call_attributes(call, names, [], [])
-    set_attributes(op, {key: attributes[key] for key in call.attributes})

@@ -63,7 +63,7 @@ def copy_op(
     kind: str,
     inputs: Sequence[tf.Tensor],
     attributes: dict[str, Any],
-    like: Sequence[tf.Tensor],
+    like: Sequence[tf.Tensor | tf.TensorSpec],
     name: str = "scaled",
 ) -> tf.Operation:
     """A new op on `op`'s device that waits for what `op` does, with outputs shaped as `like`."""
@@ -74,7 +74,8 @@ def copy_op(
     add_control_inputs(copy, op.control_inputs)
     for tensor, model in zip(copy.outputs, like, strict=True):
         tensor.set_shape(model.shape)
-        handle_data_util.copy_handle_data(model, tensor)
+        if isinstance(model, tf.Tensor):
+            handle_data_util.copy_handle_data(model, tensor)
     return copy
 
 

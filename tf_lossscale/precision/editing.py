@@ -57,7 +57,9 @@ def retyped(
 ) -> tf.Operation:
     """An op like this one, on other inputs, that has the type `new` where this one has `old`."""
     attributes = {**retyped_attributes(op, old, new), **(changes or {})}
-    return copy_op(op, op.type, inputs, attributes, op.outputs, name=op.type)
+    # A list's tensor also tells its elements' type, which may no longer be true.
+    like = [tf.TensorSpec(t.shape, t.dtype) if t.dtype == tf.variant else t for t in op.outputs]
+    return copy_op(op, op.type, inputs, attributes, like, name=op.type)
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
-from tf_lossscale._tf.calls import Call, call_of, point_at
+from tf_lossscale._tf.calls import Call, call_of, function_attributes
 from tf_lossscale._tf.contexts import adding_ops, was_traced_for_xla
 from tf_lossscale._tf.functions import (
     add_function,
@@ -27,7 +27,7 @@ from tf_lossscale._tf.functions import (
     function_definition,
     must_compile,
 )
-from tf_lossscale._tf.ops import control_flow_context, replace_control
+from tf_lossscale._tf.ops import control_flow_context, replace_control, set_attributes
 from tf_lossscale.precision import heavy, shifts
 from tf_lossscale.precision.editing import beside, live_ops, retyped, substitute
 from tf_lossscale.precision.recomputing import Recomputer
@@ -144,7 +144,7 @@ class _Pass:
                     self._names[op.graph, use] = add_function(op.graph, body, name)
                 names[at] = self._names[op.graph, use]
         if tuple(names) != call.functions:
-            point_at(op, call, names)
+            set_attributes(op, function_attributes(call, names))
         return choices
 
     def _is_worth_reading(self, graph: tf.Graph, name: str) -> bool:
