@@ -1,4 +1,4 @@
-"""Lists what a release offers. `python tests/house/api_list.py` freezes the installed version's.
+"""Lists what the manual offers. `python tests/house/api_list.py` writes a release's list.
 
 A line is one of:
 
@@ -21,12 +21,14 @@ from pathlib import Path
 import tensorflow as tf
 
 import tf_lossscale as tfls
-from tf_lossscale import replay
 from tf_lossscale.cli.main import main
 
 RELEASES = Path(__file__).with_name("releases")
+ROOT = Path(__file__).parents[2]
 KERAS_3 = hasattr(tf.keras, "version")
 MODULES = ["", "v1.", "tf_keras.", *(["keras."] if KERAS_3 else []), "replay."]
+
+ONLY_RETURNED = ("Diagnosis", "GradientStats", "Plan", "Report", "Skip", "v1.RewrittenGraph")
 
 # What the manual promises of objects whose classes have no public name, or hide their fields.
 MEMBERS = {
@@ -35,14 +37,10 @@ MEMBERS = {
     "report": "scale steps skipped_steps stalled last_skip advice",
     "skip": "step cause variables",
     "stalled_error": "report",
-    "rewritten_step": "plan scaler get_concrete_function input_signature",
-    "plan": "backward_passes guarded_variables copied_variables unscaled updates",
-    "backward_pass": "graph seeds gradients",
+    "rewritten_step": "plan scaler",
     "rewritten_graph": "train_op scaler plan",
     "automatic_scaler": "scaler",
-    "imported_state": "writer key scale good_steps averages",
-    "trace": "amax backward_amax scale bad_loss step",
-    "replay": "trace scale skipped",
+    "imported_state": "writer key scale good_steps",
 }
 
 
@@ -66,7 +64,6 @@ def results():
     with tempfile.TemporaryDirectory() as folder:
         theirs = tf.train.Checkpoint(dynamic_scale=tf.Variable(8.0), step_counter=tf.Variable(3))
         imported = tfls.import_state(scaler, theirs.write(f"{folder}/theirs"))
-    trace = replay.Trace(amax=[0.5])
     return {
         "scaler": scaler,
         "state": scaler.state,
@@ -74,13 +71,9 @@ def results():
         "skip": report.last_skip,
         "stalled_error": tfls.StalledError(report),
         "rewritten_step": step,
-        "plan": step.plan,
-        "backward_pass": step.plan.backward_passes[0],
         "rewritten_graph": graph,
         "automatic_scaler": tfls.v1.AutomaticLossScaler(),
         "imported_state": imported,
-        "trace": trace,
-        "replay": replay.replay("backoff", trace),
     }
 
 
@@ -103,9 +96,24 @@ def member_line(name, value):
     return name + (signature(value) if inspect.isroutine(value) else "")
 
 
+@functools.cache
+def manual_code():
+    """All that the manual's pages set as code."""
+    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    text = "\n".join(page.read_text() for page in pages)
+    return "\n".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
+
+
+def is_shown(line):
+    """Whether the manual has the name in a line, and for a member its owner's name too."""
+    names = re.findall(r"\w+", re.sub(r"^<\w+>|\(.*", "", line))
+    return all(re.search(rf"\b{name}\b", manual_code()) for name in names)
+
+
 def describe(name, thing):
     is_exception = inspect.isclass(thing) and issubclass(thing, Exception)
-    yield name + (signature(thing) if callable(thing) and not is_exception else "")
+    called = callable(thing) and not is_exception and name not in ONLY_RETURNED
+    yield name + (signature(thing) if called else "")
     if inspect.isclass(thing):
         # What a framework's base class offers is that framework's to keep.
         ours = [kind for kind in thing.__mro__ if kind.__module__.startswith("tf_lossscale")]
@@ -138,18 +146,16 @@ def command_lines():
 
 def api_list():
     for name, thing in public_things():
-        yield from describe(name, thing)
+        yield from filter(is_shown, describe(name, thing))
     for kind, members in MEMBERS.items():
-        for member in members.split():
+        for member in filter(is_shown, members.split()):
             yield member_line(f"<{kind}>.{member}", getattr(results()[kind], member))
-    for module in [*filter(None, MODULES), "cli.main"]:
+    for module in filter(None, MODULES):
         yield f"import tf_lossscale.{module.rstrip('.')}"
-    yield "cli.main.main" + signature(main)
     yield from command_lines()
 
 
 if __name__ == "__main__":
     assert KERAS_3, "Only an environment with Keras 3 has every name."
     text = "\n".join(sorted(api_list())) + "\n"
-    with (RELEASES / f"{tfls.__version__}.txt").open("x") as file:
-        file.write(text)
+    (RELEASES / f"{tfls.__version__}.txt").write_text(text)
