@@ -52,7 +52,8 @@ def _beside_the_weights() -> contextlib.AbstractContextManager[Any]:
 
 def _value_for(name: str, variable: tf.Variable, value: Any) -> np.ndarray:
     array, dtype = np.asarray(value), np.dtype(variable.dtype.as_numpy_dtype)
-    same_kind = array.dtype.kind == dtype.kind or isinstance(value, int)
+    kinds = "bi" if dtype.kind == "b" else dtype.kind
+    same_kind = array.dtype.kind in kinds or isinstance(value, int)
     if not same_kind or variable.shape != array.shape:
         raise ValueError(
             f"The scaler's {name} is {dtype} of shape {variable.shape}, but got {array.dtype} of "

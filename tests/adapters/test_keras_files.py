@@ -233,8 +233,11 @@ def test_weights_file_resumes_a_wrapper_that_is_not_built(kit, tmp_path, legacy,
     model.train_on_batch(X, Y)
     model.save_weights(path)
     between.load_weights(path)
-    between.save_weights(path)
-    loaded.load_weights(path)
+    if eager:
+        between.save_weights(path)
+        loaded.load_weights(path)
+    else:
+        tf.train.Checkpoint(loaded).read(tf.train.Checkpoint(between).write(str(tmp_path / "c")))
     for one in (model, loaded):
         # A rate that is set after the load, as by a callback, stands.
         one.optimizer.learning_rate = 0.5
@@ -245,6 +248,17 @@ def test_weights_file_resumes_a_wrapper_that_is_not_built(kit, tmp_path, legacy,
         for one in (loaded, model)
     )
     assert ours == theirs
+
+
+def test_later_checkpoint_replaces_values_that_wait_for_the_first_step(kit, tmp_path):
+    model, loaded, path = kit.compiled(), kit.compiled(), str(tmp_path / "a.weights.h5")
+    model.train_on_batch(X, Y)
+    model.save_weights(path)
+    model.train_on_batch(X * 2, Y)
+    loaded.load_weights(path)
+    tf.train.Checkpoint(loaded).read(tf.train.Checkpoint(model).write(str(tmp_path / "c")))
+    loaded.optimizer.build(loaded.trainable_variables)
+    assert state(loaded) == state(model)
 
 
 def test_values_that_turn_out_not_to_fit_are_dropped_with_a_warning(kit, tmp_path):

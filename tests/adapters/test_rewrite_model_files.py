@@ -1,6 +1,7 @@
 """The files of a model that went through `rewrite_model`."""
 
 import contextlib
+import copy
 import json
 import zipfile
 
@@ -101,7 +102,8 @@ def test_file_names_only_keras_and_loads_as_a_model_that_keras_scales(saved):
     model.train_on_batch(X / 64, Y / 64)
     model.run_eagerly = False
     report = kit.rewrite_model(model).report()
-    assert (report.steps, report.scale) == (0, 8 if kit.version == 3 else 2**15)
+    # That was the third clean step in a row, and only Keras 3's files hold the count.
+    assert (report.steps, report.scale) == (0, 16 if kit.version == 3 else 8)
 
 
 @pytest.mark.parametrize("legacy", [False, True], ids=["new", "legacy"])
@@ -229,18 +231,99 @@ def test_optimizer_in_an_attribute_resumes_though_it_is_not_built(kit, tmp_path,
     )
 
 
-def test_keras_2_resumes_from_a_saved_model(tmp_path):
-    kit = Kit(2)
-    model = rewritten(kit)
-    fit(model, [X, BROKEN, X * 2])
-    model.save(str(tmp_path))
-    loaded = kit.keras.models.load_model(str(tmp_path))
-    scaler = kit.rewrite_model(loaded, RULE)
-    loaded.load_weights(str(tmp_path))
-    for one in (model, loaded):
-        fit(one, [X * 3, X])
-    assert state(loaded) == state(model)
-    assert (scaler.report().steps, scaler.report().scale) == (5, 16)
+@pytest.mark.parametrize("name", ["Lion", "AdamW", "MultiOptimizer"])
+def test_copy_has_keras_wrapper_at_the_scale_and_the_optimizer_as_it_was(kit, name, recwarn):
+    if name != "MultiOptimizer":
+        optimizer = getattr(kit.optimizers, name)(name="mine")
+    elif kit.version == 3:
+        parts = {".*bias": kit.optimizers.Adam()}
+        parts = kit.optimizers.OptimizerMap(kit.optimizers.Adam(), parts)
+        optimizer = kit.optimizers.MultiOptimizer(parts, name="mine")
+    else:
+        pytest.skip("Only Keras 3 has it.")
+    model = kit.plain(optimizer)
+    kit.rewrite_model(model, RULE).assign_scale(4)
+    model.train_on_batch(X, Y)
+    twin = copy.deepcopy(model)
+    assert isinstance(twin.optimizer, kit.keras.mixed_precision.LossScaleOptimizer)
+    assert float(getattr(twin.optimizer, "dynamic_scale", twin.optimizer.initial_scale)) == 4
+    assert kit.rewrite_model(twin).rule == RULE
+    assert (whole_state(twin), twin.optimizer.name) == (whole_state(model), "mine")
+    assert not [one for one in recwarn if "Skipping" in str(one.message)]
+
+
+@needs_keras_3
+@pytest.mark.parametrize("scales", [True, False])
+def test_custom_step_is_loaded_under_keras_wrapper_only_if_it_scales_its_loss(tmp_path, scales):
+    kit, path = Kit(3), str(tmp_path / "a.keras")
+
+    class Custom(kit.keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((self(data[0]) - data[1]) ** 2)
+                loss = self.optimizer.scale_loss(loss) if scales else loss
+            self.optimizer.apply(tape.gradient(loss, self.weights), self.weights)
+            return {"loss": loss}
+
+    model = Custom([kit.keras.Input((3,)), kit.keras.layers.Dense(1)])
+    model.compile("sgd")
+    kit.rewrite_model(model, RULE)
+    model.train_on_batch(X, Y)
+    model.save(path)
+    plain, resumed = (kit.keras.models.load_model(path, {"Custom": Custom}) for _ in range(2))
+    assert (kit.rewrite_model(resumed).rule, whole_state(resumed)) == (RULE, whole_state(model))
+    assert hasattr(plain.optimizer, "inner_optimizer") == scales
+    with contextlib.nullcontext() if scales else pytest.warns(match="without loss scaling"):
+        plain.train_on_batch(X, Y)
+    model.train_on_batch(X, Y)
+    assert bits(plain.weights) == bits(model.weights)
+
+
+def test_optimizer_in_a_compile_config_of_the_models_own_gets_its_wrapper_back(kit, tmp_path):
+    saving, path = kit.keras.saving, str(tmp_path / "a.keras")
+
+    class Custom(kit.keras.Sequential):
+        def compile(self, own):
+            super().compile()
+            self.own = own
+
+        def get_compile_config(self):
+            return {"own": saving.serialize_keras_object(self.own)}
+
+        def compile_from_config(self, config):
+            self.compile(saving.deserialize_keras_object(config["own"]))
+
+    model = Custom([kit.keras.Input((3,)), kit.keras.layers.Dense(1)])
+    model.compile(kit.keras.mixed_precision.LossScaleOptimizer(kit.optimizers.Adam()))
+    kit.rewrite_model(model, RULE).assign_scale(4)
+    model.save(path)
+    loaded = kit.keras.models.load_model(path, {"Custom": Custom})
+    assert loaded.own.initial_scale == 4
+    assert kit.rewrite_model(loaded).rule == RULE
+
+
+@pytest.mark.parametrize("name", ["a.keras", "a.weights.h5"])
+@pytest.mark.parametrize("mixed", [False, True], ids=["bare", "wrapped"])
+def test_weights_that_are_loaded_before_rewrite_model_bring_all_state(saved, name, mixed):
+    with saved.kit.mixed_float16() if mixed else contextlib.nullcontext():
+        model = saved.kit.plain()
+    model.load_weights(saved.path(name))
+    saved.kit.rewrite_model(model, RULE)
+    assert whole_state(model) == saved.then
+
+
+def test_new_optimizer_after_loading_starts_a_fresh_scaler(saved):
+    model = saved.kit.keras.models.load_model(saved.path("a.keras"))
+    model.compile("sgd", "mse")
+    assert saved.kit.rewrite_model(model).report().steps == 0
+
+
+def test_checkpoint_from_before_scaling_is_consumed(kit, tmp_path):
+    before, model = kit.plain(), rewritten(kit)
+    path = tf.train.Checkpoint(model=before).write(str(tmp_path / "a"))
+    tf.train.Checkpoint(model=model).read(path).assert_consumed()
+    with pytest.raises(AssertionError, match="not bound"):
+        tf.train.Checkpoint(model=model, scaler=tfls.LossScaler()).read(path).assert_consumed()
 
 
 def test_export_serves(kit, tmp_path):
@@ -249,9 +332,14 @@ def test_export_serves(kit, tmp_path):
     model.export(str(tmp_path / "export"))
     served = tf.saved_model.load(str(tmp_path / "export"))
     np.testing.assert_array_equal(served.serve(X), model(X))
-    if kit.version == 2:
-        model.save(str(tmp_path / "whole"))
-        loaded = kit.keras.models.load_model(str(tmp_path / "whole"))
-        scaler = kit.rewrite_model(loaded, RULE)
-        loaded.load_weights(str(tmp_path / "whole")).expect_partial()
-        assert scaler.report().steps == 1
+    names = tf.train.list_variables(str(tmp_path / "export/variables/variables"))
+    assert not [name for name, _ in names if "scale" in name]
+
+
+def test_keras_2_takes_a_saved_model_for_weights(tmp_path):
+    model, loaded = rewritten(Kit(2)), rewritten(Kit(2))
+    model.train_on_batch(X, Y)
+    model.save(str(tmp_path))
+    loaded.optimizer.build(loaded.trainable_variables)
+    loaded.load_weights(str(tmp_path)).expect_partial()
+    assert whole_state(loaded) == whole_state(model)

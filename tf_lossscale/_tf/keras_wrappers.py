@@ -7,15 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale._tf.callers import caller_of_type, children_being_restored
+from tf_lossscale._tf.callers import KERAS_MODULES, caller_of_type, children_being_restored
+from tf_lossscale._tf.optimizers import is_legacy
 
 # What Keras 2's wrapper hangs on the optimizer inside it, for checkpoints.
 _KERAS_2_CHILDREN = ("loss_scale", "base_optimizer")
-
-
-def track(owner: Any, child: Any, name: str) -> None:
-    """Makes `child` part of the owner's TensorFlow checkpoints, but not of its weights."""
-    owner._track_trackable(child, name, overwrite=True)
 
 
 def unwrap(wrapper: Any) -> Any:
@@ -28,6 +24,42 @@ def unwrap(wrapper: Any) -> Any:
         for name in _KERAS_2_CHILDREN:
             inner._unconditional_dependency_names.pop(name, None)
     return inner
+
+
+def is_wrapper(optimizer: Any) -> bool:
+    """Whether this is a `LossScaleOptimizer` of either Keras, or is derived from one."""
+    names = ("LossScaleOptimizer", "BaseLossScaleOptimizer")
+    return any(
+        kind.__name__ in names and kind.__module__.startswith(KERAS_MODULES)
+        for kind in type(optimizer).__mro__
+    )
+
+
+def wrapper_class(keras: Any, optimizer: Any) -> dict[str, Any]:
+    """How a config names the class of Keras's wrapper around this optimizer."""
+    if hasattr(optimizer, "scale_loss"):
+        name = "LossScaleOptimizer"
+        return {"module": "keras.optimizers", "class_name": name, "registered_name": None}
+    name = "LossScaleOptimizer" if is_legacy(optimizer) else "LossScaleOptimizerV3"
+    module = keras.mixed_precision.LossScaleOptimizer.__module__
+    return {"module": module, "class_name": name, "registered_name": name}
+
+
+def inner_config(keras: Any, optimizer: Any) -> dict[str, Any]:
+    """An optimizer's config, in a form that the `from_config` of Keras's wrapper can read."""
+    config, kind = dict(keras.saving.serialize_keras_object(optimizer)), type(optimizer)
+    # Keras 2 looks it up in a table that lacks Lion and others, or else by its registered name.
+    registered = keras.saving.get_registered_name(kind)
+    if not hasattr(optimizer, "scale_loss") and registered != kind.__name__:
+        config.update(class_name=registered, registered_name=registered)
+    return config
+
+
+def is_known_to_keras_2(keras: Any, optimizer: Any) -> bool:
+    """Whether its wrapper finds this optimizer's class by itself. It imports no module for that."""
+    kind = type(optimizer)
+    registered = keras.saving.get_registered_name(kind) != kind.__name__
+    return registered or kind.__module__.startswith(KERAS_MODULES)
 
 
 def name_attribute(optimizer: Any) -> str:

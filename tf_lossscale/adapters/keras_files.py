@@ -11,6 +11,7 @@ from tf_lossscale.adapters import keras_slots
 from tf_lossscale.adapters.importing import take_over_if_usable
 from tf_lossscale.adapters.wrapping import Wrapping
 from tf_lossscale.config.checkpoints import ForeignState
+from tf_lossscale.config.loading import preset_names
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.state import check_format
 from tf_lossscale.step.replicas import copies_of
@@ -27,14 +28,14 @@ def read(store: Any) -> dict[str, np.ndarray]:
     return {key: np.asarray(store[key]) for key in list(store.keys())}
 
 
-def save_scaler(scaler: LossScaler, store: Any) -> None:
-    """Writes a scaler's variables by name."""
-    for name, variable in scaler.state.by_name.items():
-        store[_SCALER + name.replace("/", ".")] = variable.numpy()
+def scaler_entries(scaler: LossScaler) -> dict[str, np.ndarray]:
+    """A scaler's values, under their keys in a group."""
+    variables = scaler.state.by_name
+    return {_SCALER + name.replace("/", "."): one.numpy() for name, one in variables.items()}
 
 
 def scaler_values(values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """What `save_scaler` wrote, for `state.load`."""
+    """The inverse of `scaler_entries`, for `state.load`."""
     ours = {
         key.removeprefix(_SCALER).replace(".", "/"): value
         for key, value in values.items()
@@ -59,19 +60,18 @@ def save(wrapping: Wrapping, inner: Any, standard: Any, store: Any) -> None:
     """Writes the optimizer's values as it would itself, and ours beside them by name."""
     standard.save_own_variables(store)
     keras_slots.save_held(inner, store)
-    save_scaler(wrapping.scaler, store)
+    for key, value in scaler_entries(wrapping.scaler).items():
+        store[key] = value
     for at, variable in enumerate(wrapping.last_good.protected):
         store[f"{_PROTECTED}{at}"] = variable.numpy()
 
 
-def save_as_built_in(scaler: LossScaler, wrapper: Any, store: Any) -> None:
-    """Writes what Keras 3's own wrapper would, if it had this scaler's scale and counter."""
+def as_built_in(scaler: LossScaler, growth_steps: int, inner: dict[str, Any]) -> dict[str, Any]:
+    """The group of Keras 3's own wrapper, with this scaler's scale and an optimizer's values."""
     counter = scaler.state.rule_variables.get("good_steps")
-    good_steps = 0 if counter is None else int(counter.numpy()) % wrapper.dynamic_growth_steps
+    good_steps = 0 if counter is None else int(counter.numpy()) % growth_steps
     own = [np.int32(0), np.float32(0), np.int32(good_steps), scaler.loss_scale.numpy()]
-    inner = [variable.numpy() for variable in wrapper.inner_optimizer.variables]
-    for at, value in enumerate([*own, *inner]):
-        store[str(at)] = value
+    return {str(at): value for at, value in enumerate([*own, *inner.values()])}
 
 
 def load(wrapping: Wrapping, inner: Any, standard: Any, store: Any) -> None:
@@ -99,6 +99,16 @@ def _count_of_built_in(numbered: dict[str, np.ndarray]) -> int:
     if not kinds.startswith("ifi") or numbered["1"] != 0:
         return 0
     return _BUILT_IN_OWN if kinds == "ififi" else _BUILT_IN_DUMMIES
+
+
+def refuse_path_as_rule(config: dict[str, Any]) -> None:
+    """Raises for a wrapper's config that names a file. A model's file is data, from anywhere."""
+    rule = config.get("rule")
+    if isinstance(rule, str) and rule.lower() not in preset_names():
+        raise ValueError(
+            f"The scaler that was saved with this model is damaged: its rule is {rule[:100]!r}, "
+            "and not a rule's config or a preset's name. Load the model with compile=False."
+        )
 
 
 def positions_of(protected: list[Any], model: Any) -> list[int]:

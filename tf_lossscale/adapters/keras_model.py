@@ -15,14 +15,18 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_lossscale._tf.checkpoint_extras import track_optionally
 from tf_lossscale._tf.keras_models import is_compiled, lent
-from tf_lossscale.adapters import keras_optimizers
+from tf_lossscale._tf.keras_saving import check_files_are_visited
+from tf_lossscale.adapters import keras_hooks, keras_note, keras_optimizers  # noqa: F401
 from tf_lossscale.adapters.importing import take_over_if_usable
-from tf_lossscale.adapters.keras_model_files import ModelFiles, find_note
+from tf_lossscale.adapters.keras_loading import saved_scaler
+from tf_lossscale.adapters.keras_model_files import ModelFiles
 from tf_lossscale.adapters.keras_monitor import KerasMonitor
 from tf_lossscale.adapters.keras_step import ScaledStep
 from tf_lossscale.adapters.keras_wrapper import choose_rule
 from tf_lossscale.diagnosis.program import MODEL_SCALER
+from tf_lossscale.graph_rewrite.rewriter import check_autocast
 from tf_lossscale.rules import Backoff
 from tf_lossscale.scaler import LossScaler, check_options
 from tf_lossscale.step.protection import protected_variables
@@ -37,8 +41,8 @@ DOC = """Adds loss scaling to a compiled model, in place, and returns its `LossS
         model: A compiled Keras model, built or not. Keras's own wrapper is taken off.
         rule: A `Rule`, a preset's name or a number (a static scale). The default is the rule
             that a loaded model was saved with, and otherwise `Backoff()`.
-        **options: `LossScaler`'s keywords, and `protect` and `advance` as for `rewrite`. The
-            model's own state needs no `protect`.
+        **options: `LossScaler`'s keywords, and `protect`, `advance` and `autocast` as for
+            `rewrite`. The model's own state needs no `protect`.
     """
 
 _EAGER = (
@@ -51,32 +55,33 @@ _EAGER = (
 def rewrite_model(keras: Any, logs_type: type, model: Any, rule: Any, options: Any) -> LossScaler:
     """See `DOC`. All that can be refused is checked before the model is changed."""
     _check(keras, model)
+    note, values = saved_scaler(model)
+    if note is not None:
+        options = {**note.options, **options}
     protect = options.pop("protect", ())
     for_rewrite = {name: options.pop(name) for name in ("advance",) if name in options}
+    flags = {name: options.pop(name) for name in keras_note.FLAGS if name in options}
     check_options(**options)
+    check_autocast(flags.get("autocast", False))
     for variables in (protect, *for_rewrite.values()):
         if not callable(variables):
             protected_variables(variables)
-    wrappers = [
-        optimizer
-        for optimizer in keras_optimizers.optimizers_of(model)
-        if keras_optimizers.is_built_in(keras, optimizer)
-    ]
-    note = find_note(keras, model)
-    if note is not None:
-        options = {**note.options, **options}
+    wrappers = [*filter(keras_optimizers.is_built_in, keras_optimizers.optimizers_of(model))]
     if rule is None:
-        rule = note.rule if note else _chosen_rule(wrappers)
+        rule = note.make_rule() if note else _chosen_rule(wrappers)
     with model.distribute_strategy.scope():
         scaler = LossScaler(rule, **options)
     trained = [state for state in map(keras_optimizers.trained_state, wrappers) if state]
 
-    files = ModelFiles(keras, model, scaler)
-    if note is not None and note.values:
-        files.resume(note)
+    files = ModelFiles(keras, model, scaler, flags)
+    if values:
+        with keras_note.reading():
+            scaler.state.load(values)
     elif trained:
         take_over_if_usable(scaler, min(trained, key=lambda state: state.scale))
-    _ScaledModel(keras, logs_type, model, scaler, files, protect, for_rewrite).install()
+    files.install()
+    track_optionally(model, scaler, "loss_scaler")
+    _ScaledModel(keras, logs_type, model, scaler, protect, for_rewrite | flags).install()
     return scaler
 
 
@@ -101,7 +106,8 @@ def _check(keras: Any, model: Any) -> None:
         raise ValueError("The model is not compiled. Call `model.compile` before rewrite_model.")
     if model.run_eagerly:
         raise ValueError(_EAGER)
-    keras_optimizers.refuse_other_scaling(keras, keras_optimizers.optimizers_of(model))
+    keras_optimizers.refuse_other_scaling(keras_optimizers.optimizers_of(model))
+    check_files_are_visited(keras)
 
 
 def _rule_of(wrapper: Any) -> Any:
@@ -142,12 +148,11 @@ class _ScaledModel:
         logs_type: type,
         model: Any,
         scaler: LossScaler,
-        files: ModelFiles,
         protect: Any,
         for_rewrite: dict[str, Any],
     ) -> None:
         self._keras, self._logs_type, self._model = keras, logs_type, model
-        self._scaler, self._files = scaler, files
+        self._scaler = scaler
         self._protect, self._for_rewrite = protect, for_rewrite
         self._compile, self._fit = model.compile, model.fit
         self._make_train_function = model.make_train_function
@@ -165,18 +170,15 @@ class _ScaledModel:
         self._after_compile()
 
     def _after_compile(self) -> None:
-        keras, model = self._keras, self._model
-        wrapper = model.optimizer if keras_optimizers.is_built_in(keras, model.optimizer) else None
-        keras_optimizers.take_wrappers_off(keras, model)
-        self._files.attach(wrapper)
-        model.train_function = None
+        keras_optimizers.take_wrappers_off(self._model)
+        self._model.train_function = None
 
     def compile(self, *args: Any, **kwargs: Any) -> Any:
         """Compiles, and takes off the wrapper that Keras puts on again."""
         given = _bind(self._compile, self._keras.Model.compile, args, kwargs).arguments
         if given.get("run_eagerly") or kwargs.get("run_eagerly"):
             raise ValueError(_EAGER)
-        keras_optimizers.refuse_other_scaling(self._keras, [*args, *kwargs.values()])
+        keras_optimizers.refuse_other_scaling([*args, *kwargs.values()])
         result = self._compile(*args, **kwargs)
         self._after_compile()
         return result
@@ -216,7 +218,7 @@ class _ScaledModel:
         if model.train_function is not None and not force:
             return model.train_function
         # An optimizer may have been put in an attribute since `compile`.
-        keras_optimizers.refuse_other_scaling(self._keras, keras_optimizers.optimizers_of(model))
+        keras_optimizers.refuse_other_scaling(keras_optimizers.optimizers_of(model))
         self._after_compile()
         step = ScaledStep(self._keras, model, self._scaler, self._protect, self._for_rewrite)
         with lent(model, step.stand_ins):

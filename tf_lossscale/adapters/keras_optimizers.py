@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale._tf.keras_wrappers import unwrap
+from tf_lossscale._tf.keras_wrappers import (
+    accept_wrapped_checkpoints,
+    is_wrapper,
+    name_attribute,
+    unwrap,
+)
+from tf_lossscale.adapters.keras_note import SEPARATOR
 from tf_lossscale.adapters.keras_wrapper import KerasWrapper
 from tf_lossscale.config.checkpoints import ForeignState
 from tf_lossscale.step.optimizers import refuse_self_scaling
 
 # A Keras 2 step that was written for the wrapper calls these. The rewrite does their work.
 _PASS_THROUGH = ("get_scaled_loss", "get_unscaled_gradients")
+# What is noted on a bare optimizer.
+_WAS_WRAPPED, _SCALES_LOSS = "_tfls_was_wrapped", "_tfls_scales_loss"
 
 
 def _unchanged(value: Any) -> Any:
@@ -23,7 +32,8 @@ def _is_optimizer(value: Any) -> bool:
     return all(hasattr(type(value), name) for name in ("apply_gradients", "get_config"))
 
 
-def _members(value: Any) -> list[Any]:
+def members_of(value: Any) -> list[Any]:
+    """What a list, tuple or dict holds, or else the value itself."""
     if isinstance(value, dict):
         return list(value.values())
     return list(value) if isinstance(value, list | tuple) else [value]
@@ -32,14 +42,13 @@ def _members(value: Any) -> list[Any]:
 def _held(model: Any) -> dict[str, list[Any]]:
     """The optimizers in each attribute that is one, or is a list, tuple or dict with some."""
     own = {name: value for name, value in vars(model).items() if not name.startswith("_self_")}
-    held = {name: [*filter(_is_optimizer, _members(value))] for name, value in own.items()}
+    held = {name: [*filter(_is_optimizer, members_of(value))] for name, value in own.items()}
     return {name: optimizers for name, optimizers in held.items() if optimizers}
 
 
-def is_built_in(keras: Any, optimizer: Any) -> bool:
+def is_built_in(optimizer: Any) -> bool:
     """Whether this is Keras's own `LossScaleOptimizer`."""
-    wrapper = isinstance(optimizer, keras.mixed_precision.LossScaleOptimizer)
-    return wrapper and not isinstance(optimizer, KerasWrapper)
+    return is_wrapper(optimizer) and not isinstance(optimizer, KerasWrapper)
 
 
 def optimizers_of(model: Any) -> list[Any]:
@@ -47,15 +56,25 @@ def optimizers_of(model: Any) -> list[Any]:
     return list({id(one): one for held in _held(model).values() for one in held}.values())
 
 
-def bare(keras: Any, optimizer: Any) -> Any:
+def in_own_attributes(model: Any) -> dict[str, Any]:
+    """The optimizers that are attributes of the model, and not in a container, by name."""
+    return {name: vars(model)[name] for name in _held(model) if _is_optimizer(vars(model)[name])}
+
+
+def iterations_of(model: Any) -> int:
+    """How many steps the model's optimizers have applied, all together."""
+    return sum(int(optimizer.iterations.numpy()) for optimizer in optimizers_of(model))
+
+
+def bare(optimizer: Any) -> Any:
     """The optimizer inside Keras's wrapper, or the optimizer itself."""
-    return optimizer.inner_optimizer if is_built_in(keras, optimizer) else optimizer
+    return optimizer.inner_optimizer if is_built_in(optimizer) else optimizer
 
 
-def refuse_other_scaling(keras: Any, candidates: Any) -> None:
+def refuse_other_scaling(candidates: Any) -> None:
     """Raises for an optimizer in this nest that scales in a way that cannot be taken off."""
     for optimizer in filter(_is_optimizer, tf.nest.flatten(candidates)):
-        refuse_self_scaling(bare(keras, optimizer))
+        refuse_self_scaling(bare(optimizer))
 
 
 def trained_state(wrapper: Any) -> ForeignState | None:
@@ -73,19 +92,53 @@ def trained_state(wrapper: Any) -> ForeignState | None:
     return None if fresh and not wrapper.iterations.numpy() else state
 
 
-def take_wrappers_off(keras: Any, model: Any) -> None:
+def set_scale(wrapper: Any, scale: float, good_steps: int | None) -> None:
+    """Has Keras 3's wrapper go on from this scale and counter."""
+    if wrapper.built:
+        wrapper.dynamic_scale.assign(scale)
+        wrapper.step_counter.assign(good_steps or 0)
+    else:
+        wrapper.initial_scale = scale
+
+
+def was_wrapped(optimizer: Any) -> bool:
+    """Whether Keras's wrapper was taken off this optimizer."""
+    return _WAS_WRAPPED in vars(optimizer)
+
+
+def suits_a_wrapper(optimizer: Any) -> bool:
+    """Whether this optimizer had Keras's wrapper, or a step has called its `scale_loss`."""
+    return was_wrapped(optimizer) or _SCALES_LOSS in vars(optimizer)
+
+
+@tf.autograph.experimental.do_not_convert
+def _noting_scale_loss(optimizer: Any, loss: Any) -> Any:
+    vars(optimizer)[_SCALES_LOSS] = True
+    return type(optimizer).scale_loss(optimizer, loss)
+
+
+def _take_off(optimizer: Any) -> Any:
+    """The bare optimizer, ready for a step and for checkpoints that were meant for the wrapper."""
+    if is_built_in(optimizer):
+        optimizer = unwrap(optimizer)
+        vars(optimizer)[_WAS_WRAPPED] = True
+    own, name = vars(optimizer), name_attribute(optimizer)
+    if name in own:
+        own[name] = own[name].partition(SEPARATOR)[0]
+    if hasattr(optimizer, "scale_loss"):
+        own["scale_loss"] = functools.partial(_noting_scale_loss, optimizer)
+        accept_wrapped_checkpoints(optimizer)
+    else:
+        own.update(dict.fromkeys(_PASS_THROUGH, _unchanged))
+    return optimizer
+
+
+def take_wrappers_off(model: Any) -> None:
     """Puts each bare optimizer in the place of Keras's wrapper around it."""
-
-    def take_off(optimizer: Any) -> Any:
-        optimizer = unwrap(optimizer) if is_built_in(keras, optimizer) else optimizer
-        if not hasattr(optimizer, "scale_loss"):
-            vars(optimizer).update(dict.fromkeys(_PASS_THROUGH, _unchanged))
-        return optimizer
-
     for name in _held(model):
         value = vars(model)[name]
-        members = _members(value)
-        taken = [take_off(one) if _is_optimizer(one) else one for one in members]
+        members = members_of(value)
+        taken = [_take_off(one) if _is_optimizer(one) else one for one in members]
         if all(new is old for new, old in zip(taken, members, strict=True)):
             continue
         if isinstance(value, dict):

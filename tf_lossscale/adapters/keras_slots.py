@@ -8,12 +8,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_lossscale._tf.checkpoint_extras import Extra, add_to_checkpoints
+from tf_lossscale._tf.keras_models import lent
+from tf_lossscale._tf.keras_saving import Group, Walk
+from tf_lossscale._tf.keras_wrappers import is_wrapper
 from tf_lossscale._tf.optimizers import (
     build_method_name,
     create_legacy_scalars,
     is_built,
     is_legacy,
 )
+from tf_lossscale.graph_rewrite.carrying import is_optimizer
 from tf_lossscale.step.replicas import copies_of
 
 _HELD = "_tfls_held"
@@ -64,12 +69,15 @@ class _Held:
             for variable, value, old in zip(variables, self.values, self._replaced, strict=False):
                 if np.array_equal(copies_of(variable)[0].numpy(), value):
                     _assign(variable, old)
-        warnings.warn(
-            f"The {len(self.values)} values that were loaded for this "
-            f"{type(self._optimizer).__name__} do not fit its {len(variables)} variables, so it "
-            "starts afresh.",
-            stacklevel=2,
-        )
+        _warn_of_misfit(self._optimizer, self.values)
+
+
+def _warn_of_misfit(optimizer: Any, values: list[np.ndarray]) -> None:
+    warnings.warn(
+        f"The {len(values)} values that were loaded for this {type(optimizer).__name__} do not fit "
+        f"its {len(_variables_of(optimizer))} variables, so it starts afresh.",
+        stacklevel=3,
+    )
 
 
 def hold(optimizer: Any, saved: dict[str, np.ndarray]) -> bool:
@@ -92,3 +100,57 @@ def save_held(optimizer: Any, store: Any) -> None:
         values = vars(optimizer)[_HELD].values
         for at in range(len(_variables_of(optimizer)), len(values)):
             store[str(at)] = values[at]
+
+
+def values_of(optimizer: Any) -> dict[str, np.ndarray]:
+    """An optimizer's numbered values, with those that are held."""
+    values = {str(at): variable.numpy() for at, variable in enumerate(_variables_of(optimizer))}
+    save_held(optimizer, values)
+    return values
+
+
+def load(optimizer: Any, saved: dict[str, np.ndarray]) -> None:
+    """The inverse of `values_of`."""
+    if hold(optimizer, saved):
+        return
+    if not is_legacy(optimizer):
+        type(optimizer).load_own_variables(optimizer, saved)
+        return
+    values = [saved[str(at)] for at in range(len(saved))]
+    if _fit(_variables_of(optimizer), values):
+        optimizer.set_weights(values)
+    else:
+        _warn_of_misfit(optimizer, values)
+
+
+def save(optimizer: Any, group: Group, walk: Walk) -> None:
+    """Has Keras write an optimizer, with the values that are held."""
+
+    def save_own_variables(store: Any) -> None:
+        type(optimizer).save_own_variables(optimizer, store)
+        save_held(optimizer, store)
+
+    with lent(optimizer, {"save_own_variables": save_own_variables}):
+        walk(optimizer, group)
+
+
+def _in_checkpoint(optimizer: Any) -> Any:
+    """The optimizer that an object stands for. A Keras 2 wrapper has the inner one's place."""
+    stands_in = is_wrapper(optimizer) and not hasattr(type(optimizer), "scale_loss")
+    return optimizer.inner_optimizer if stands_in else optimizer
+
+
+def _held_for_checkpoint(owner: Any) -> dict[str, np.ndarray]:
+    optimizer = _in_checkpoint(owner)
+    return values_of(optimizer) if _HELD in vars(optimizer) else {}
+
+
+def _restore_held(owner: Any, saved: dict[str, np.ndarray]) -> None:
+    optimizer = _in_checkpoint(owner)
+    if saved:
+        load(optimizer, saved)
+    elif _HELD in vars(optimizer):
+        vars(optimizer)[_HELD].release()
+
+
+add_to_checkpoints(Extra("held_values", is_optimizer, _held_for_checkpoint, _restore_held))

@@ -1,0 +1,156 @@
+"""Hooks into the saving and loading of both Keras versions.
+
+Keras visits only its own objects, and a file may be loaded before any model is rewritten. So its
+functions are wrapped, as soon as the program imports them. Nothing here imports Keras.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import posixpath
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import wrapt
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """An object's place in a `.keras` or `.weights.h5` file.
+
+    Attributes:
+        with_config: Whether the file is being written with the model's config.
+    """
+
+    store: Any
+    path: str
+    with_config: bool
+
+    def child(self, name: str) -> Group:
+        """The place of an attribute."""
+        return dataclasses.replace(self, path=posixpath.join(self.path, name))
+
+    def read(self) -> dict[str, np.ndarray]:
+        """The values here. There are none if the file lacks the group."""
+        group = self.store.get(self.path)
+        return {key: np.asarray(group[key]) for key in list(group.keys())}
+
+    def write(self, values: Mapping[str, Any]) -> None:
+        """Makes the group."""
+        group = self.store.make(self.path)
+        for key, value in values.items():
+            group[key] = np.asarray(value)
+
+
+#: Saves or loads an object with its children, as Keras does.
+Walk = Callable[[Any, Group], None]
+#: Takes the place of a `Walk`, which it is given.
+Visitor = Callable[[Any, Group, Walk], None]
+
+
+def _wrap(module: str, name: str, wrapper: Callable[..., Any]) -> None:
+    """Wraps a function in each Keras that has it, and hands `wrapper` that function first."""
+
+    def on_import(imported: Any) -> None:
+        with contextlib.suppress(AttributeError):
+            wrapt.wrap_function_wrapper(imported, name, wrapper)
+
+    for package in ("keras", "tf_keras"):
+        wrapt.register_post_import_hook(on_import, f"{package}.src.{module}")
+
+
+def _visiting(visitor: Visitor) -> Callable[..., Any]:
+    def wrapper(function: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        given = inspect.signature(function).bind(*args, **kwargs).arguments
+        # The two versions name the object, and the set of those that are done, differently.
+        first = next(iter(given))
+        done = next((value for name, value in given.items() if name.startswith("visited_")), None)
+        if not given.get("weights_store") or id(given[first]) in (done or ()):
+            return function(*args, **kwargs)
+
+        def walk(saveable: Any, group: Group) -> None:
+            function(**{**given, first: saveable, "inner_path": group.path})
+
+        group = Group(given["weights_store"], given["inner_path"], bool(given["assets_store"]))
+        return visitor(given[first], group, walk)
+
+    return wrapper
+
+
+def visit_files(save: Visitor, load: Visitor) -> None:
+    """Has each object that goes to or comes from a Keras file pass through these."""
+    _wrap("saving.saving_lib", "_save_state", _visiting(save))
+    _wrap("saving.saving_lib", "_load_state", _visiting(load))
+
+
+def check_files_are_visited(keras: Any) -> None:
+    """Raises for a Keras that walks its files in another way, and so would leave a scaler out."""
+    module = sys.modules.get(f"{keras.Model.__module__.partition('.')[0]}.src.saving.saving_lib")
+    if not all(hasattr(module, name) for name in ("_save_state", "_load_state")):
+        raise RuntimeError(
+            f"tf_lossscale cannot put a scaler in the files of {keras.__name__}, which writes "
+            "them in a way that it does not know. Upgrade tf_lossscale, or use its "
+            "LossScaleOptimizer."
+        )
+
+
+def visit_state_trees(
+    got: Callable[[Any, dict[str, Any]], None], given: Callable[[Any, dict[str, Any]], None]
+) -> None:
+    """Has these called with a Keras 3 model and its tree, after its own methods for that."""
+
+    def get(method: Any, model: Any, args: Any, kwargs: Any) -> Any:
+        tree = method(*args, **kwargs)
+        got(model, tree)
+        return tree
+
+    def set_(method: Any, model: Any, args: Any, kwargs: Any) -> None:
+        method(*args, **kwargs)
+        given(model, _first_argument(args, kwargs, "state_tree"))
+
+    _wrap("models.model", "Model.get_state_tree", get)
+    _wrap("models.model", "Model.set_state_tree", set_)
+
+
+def visit_older_formats(
+    optimizer_config: Callable[[Any], dict[str, Any] | None],
+    is_ours: Callable[[Any], bool],
+    loaded: Callable[[Any, str], None],
+) -> None:
+    """Hooks for Keras 2's `.h5` files and SavedModels.
+
+    Args:
+        optimizer_config: What to write for a model's optimizer, or `None` for Keras's own config.
+        is_ours: Whether one of Keras's wrappers was made from such a config.
+        loaded: Gets what `load_model` has made of a SavedModel, and the path.
+    """
+
+    def metadata(function: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        model = _first_argument(args, kwargs, "model")
+        if "training_config" in result and (config := optimizer_config(model)):
+            result["training_config"]["optimizer_config"] = config
+        return result
+
+    def load(function: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        model = function(*args, **kwargs)
+        loaded(model, _first_argument(args, kwargs, "path"))
+        return model
+
+    def set_weights(method: Any, wrapper: Any, args: Any, kwargs: Any) -> Any:
+        # The wrapper takes itself for unbuilt, so an `.h5` file's slots would be dropped.
+        return (wrapper.inner_optimizer.set_weights if is_ours(wrapper) else method)(
+            *args, **kwargs
+        )
+
+    _wrap("mixed_precision.loss_scale_optimizer", "LossScaleOptimizerV3.set_weights", set_weights)
+    _wrap("saving.legacy.saving_utils", "model_metadata", metadata)
+    _wrap("saving.legacy.saved_model.load", "load", load)
+
+
+def _first_argument(args: Any, kwargs: Any, name: str) -> Any:
+    return args[0] if args else kwargs[name]

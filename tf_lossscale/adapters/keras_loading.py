@@ -1,0 +1,169 @@
+"""Reading a file into a model that is rewritten, or that was when it was saved.
+
+A model that is not rewritten yet has no scaler, so its values wait here for `rewrite_model`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+import weakref
+from typing import Any
+
+import numpy as np
+
+from tf_lossscale._tf.keras_models import lent
+from tf_lossscale._tf.keras_saving import Group, Walk
+from tf_lossscale._tf.keras_wrappers import name_attribute
+from tf_lossscale._tf.optimizers import is_built, is_legacy
+from tf_lossscale.adapters import keras_files, keras_optimizers, keras_slots
+from tf_lossscale.adapters.importing import take_over_if_usable
+from tf_lossscale.adapters.keras_model_files import FILES, NOTE, STATE, VISIT
+from tf_lossscale.adapters.keras_note import SEPARATOR, Note
+from tf_lossscale.adapters.keras_optimizers import bare, iterations_of, optimizers_of
+from tf_lossscale.adapters.keras_wrapper import KerasWrapper
+from tf_lossscale.config.checkpoints import ForeignState
+
+_UNSCALED = (
+    "This model was saved under rewrite_model, and now trains without loss scaling: Keras's own "
+    "wrapper does not suit its `train_step`, `compile` or optimizer. Call rewrite_model on it."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Waiting:
+    """A file's scaler, and the optimizers that the model had then, with their count of steps."""
+
+    values: dict[str, np.ndarray]
+    note: str
+    optimizers: list[weakref.ref[Any]]
+    iterations: int
+
+
+_waiting: weakref.WeakKeyDictionary[Any, _Waiting] = weakref.WeakKeyDictionary()
+
+
+def noted_name(optimizer: Any) -> str:
+    """The name with a note that an optimizer has, or the one inside it; else an empty string."""
+    names = (str(getattr(one, name_attribute(one), "")) for one in (optimizer, bare(optimizer)))
+    return next((name for name in names if SEPARATOR in name), "")
+
+
+def saved_scaler(model: Any) -> tuple[Note | None, dict[str, Any]]:
+    """A loaded model's note, and its scaler's values unless the model has trained since."""
+    waiting, names = _waiting.get(model), [*filter(None, map(noted_name, optimizers_of(model)))]
+    if waiting is not None and any(one() not in optimizers_of(model) for one in waiting.optimizers):
+        waiting = None  # It has been compiled with a new optimizer.
+    if waiting is not None and waiting.note:
+        names.append(waiting.note)
+    note = Note.parse(names[0]) if names else None
+    for saved in (waiting, note):
+        if saved is not None and iterations_of(model) <= saved.iterations:
+            return note, saved.values
+    return note, {}
+
+
+def keep(model: Any, entries: dict[str, np.ndarray]) -> None:
+    """Keeps the group of a model's scaler for `rewrite_model`."""
+    note = entries[NOTE].tobytes().decode(errors="replace") if NOTE in entries else ""
+    optimizers = [weakref.ref(one) for one in optimizers_of(model)]
+    values = keras_files.scaler_values(entries)
+    _waiting[model] = _Waiting(values, note, optimizers, iterations_of(model))
+    if note:
+        _warn_of_training(model)
+
+
+def _warn_of_training(model: Any) -> None:
+    make = model.make_train_function
+
+    @functools.wraps(make)
+    def make_train_function(*args: Any, **kwargs: Any) -> Any:
+        if FILES not in vars(model) and all(bare(one) is one for one in optimizers_of(model)):
+            warnings.warn(_UNSCALED, RuntimeWarning, stacklevel=2)
+        return make(*args, **kwargs)
+
+    vars(model)["make_train_function"] = make_train_function
+
+
+def load_model(model: Any, group: Group, walk: Walk) -> None:
+    """Reads a model's weights, its optimizers and its scaler."""
+    files, entries = vars(model).get(FILES), group.child(STATE).read()
+    if files is None and not entries:
+        _waiting.pop(model, None)
+        walk(model, group)
+        return
+    values = keras_files.scaler_values(entries)
+    if files is not None:
+        files.scaler.state.load({**files.fresh, **values})
+    optimizers = _Optimizers(model, values)
+    optimizers.load_with_model(group, walk)
+    if files is None:
+        keep(model, entries)
+    elif not values and optimizers.from_our_wrapper:
+        files.scaler.state.load(optimizers.from_our_wrapper)
+    elif not values and optimizers.from_keras:
+        _, lowest = min(optimizers.from_keras, key=lambda one: (one[0], one[1].scale))
+        take_over_if_usable(files.scaler, lowest)
+
+
+class _Optimizers:
+    """Loads a model's optimizers, whichever of the file and the model has Keras's wrapper on them.
+
+    Attributes:
+        from_keras: The states of Keras's wrappers, each after whether it has applied no step.
+        from_our_wrapper: The values of the scaler of our wrapper, if that wrote the file.
+    """
+
+    def __init__(self, model: Any, scaler_values: dict[str, np.ndarray]) -> None:
+        self._model, self._scaler_values = model, scaler_values
+        self.from_keras: list[tuple[bool, ForeignState]] = []
+        self.from_our_wrapper: dict[str, np.ndarray] = {}
+
+    def load_with_model(self, group: Group, walk: Walk) -> None:
+        with contextlib.ExitStack() as stack:
+            for optimizer in optimizers_of(self._model):
+                if not isinstance(optimizer, KerasWrapper):
+                    visit = functools.partial(self._load, optimizer)
+                    stack.enter_context(lent(optimizer, {VISIT: visit}))
+            walk(self._model, group)
+        for name, optimizer in keras_optimizers.in_own_attributes(self._model).items():
+            # Keras 2 passes these over.
+            if is_legacy(optimizer) and (values := self._read(group.child(name))[0]):
+                keras_slots.load(bare(optimizer), values)
+
+    def _read(self, group: Group) -> tuple[dict[str, np.ndarray], ForeignState | None, Group]:
+        """The bare optimizer's values, the state of Keras 3's wrapper, and the bare one's place."""
+        saved = group.read()
+        values, foreign = keras_files.optimizer_values(saved)
+        if foreign is not None:
+            self.from_keras.append((not values["0"], foreign))
+        self.from_our_wrapper = self.from_our_wrapper or keras_files.scaler_values(saved)
+        wrapped = len(values) < sum(key.isdigit() for key in saved)
+        return values, foreign, group.child("inner_optimizer") if wrapped else group
+
+    def _load(self, optimizer: Any, group: Group, walk: Walk) -> None:
+        model, inner = self._model, bare(optimizer)
+        values, foreign, place = self._read(group)
+        lacks_slots = not is_built(inner) and len(values) > len(inner.variables)
+        if optimizer is model.optimizer and lacks_slots:
+            with model.distribute_strategy.scope():
+                optimizer.build(model.trainable_variables)
+        with lent(inner, {"load_own_variables": lambda _: keras_slots.load(inner, values)}):
+            walk(inner, place)
+        if inner is not optimizer and hasattr(optimizer, "scale_loss") and self._scaler_values:
+            good_steps = foreign.good_steps if foreign else None
+            keras_optimizers.set_scale(optimizer, float(self._scaler_values["scale"]), good_steps)
+
+
+def load_saved_model_optimizer(model: Any, path: str) -> None:
+    """Reads the optimizer of a SavedModel of ours, which Keras 2 makes anew from its config."""
+    optimizer: Any = getattr(model, "optimizer", None)
+    if isinstance(optimizer, KerasWrapper) or (
+        optimizer in optimizers_of(model) and noted_name(optimizer)
+    ):
+        if not is_legacy(optimizer):
+            with model.distribute_strategy.scope():
+                optimizer.build(model.trainable_variables)
+        model.load_weights(path).expect_partial()
