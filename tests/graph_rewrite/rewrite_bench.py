@@ -130,8 +130,11 @@ def distance(values, expected):
     return np.linalg.norm(values - expected) / np.linalg.norm(expected)
 
 
-def check_case(case, *, modes=(False, True), updates=1, calls=2):
-    """The rewritten step matches the hand-scaled one, and a bad batch changes no bit."""
+def check_case(case, *, modes=(False, True), updates=1, calls=2, widened=False):
+    """The rewritten step matches the hand-scaled one, and a bad batch changes no bit.
+
+    Where part of it is `widened`, it rounds less than that one, and is held to float32 instead.
+    """
     exact = reference(case, calls, dtype=tf.float32)
     by_hand = reference(case, calls, hand_scale=SCALE)
     assert distance(reference(case, calls), exact) > 0.2, "the case does not underflow"
@@ -140,7 +143,10 @@ def check_case(case, *, modes=(False, True), updates=1, calls=2):
         step = tfls.rewrite(tf.function(case(bench), jit_compile=compiled), SCALE)
         moved = movement(bench, step, calls)
         # XLA rounds float16 at other places than the plain kernels do.
-        assert distance(moved, by_hand) < (0.03 if compiled else 1e-5), step.plan
+        if widened and not compiled:
+            assert distance(moved, exact) < 3e-3, step.plan
+        else:
+            assert distance(moved, by_hand) < (0.03 if compiled else 1e-5), step.plan
         assert distance(moved, exact) < 0.05
         report = step.scaler.report()
         assert (report.steps, report.skipped_steps) == (calls * updates, 0)

@@ -142,7 +142,7 @@ def test_gradients_that_are_applied_and_returned_do_not_warn():
     assert messages == []
 
 
-def test_a_penalty_in_float16_is_in_the_plan_and_warns():
+def test_a_penalty_in_float16_is_in_the_plan_and_needs_no_warning():
     weight = tf.Variable(1.0)
 
     @tfls.rewrite
@@ -153,6 +153,7 @@ def test_a_penalty_in_float16_is_in_the_plan_and_warns():
 
         weight.assign_sub(gradient(penalty, weight))
 
-    with pytest.warns(RuntimeWarning, match="true size in float16"):
+    with said() as messages:
         step(tf.constant(0.5, tf.float16))
+    assert messages == []
     assert len(step.plan.unscaled) == 1

@@ -508,12 +508,12 @@ def penalised(b, wrap):
     return b.step(wrap(loss))
 
 
-@case
+@case(widened=True)
 def gradient_penalty(b):
     return penalised(b, lambda loss: loss)
 
 
-@case
+@case(widened=True)
 def gradient_penalty_in_a_function(b):
     return penalised(b, tf.function)
 

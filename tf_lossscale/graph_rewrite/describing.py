@@ -7,13 +7,16 @@ from collections.abc import Iterable, Iterator
 
 import tensorflow as tf
 
+from tf_lossscale._tf.functions import first_made
 from tf_lossscale.graph_rewrite.decide.analysis import Analysis
 from tf_lossscale.graph_rewrite.decide.holding import Reason
-from tf_lossscale.graph_rewrite.find.regions import Region
+from tf_lossscale.graph_rewrite.decide.true_size import at_true_size, can_replace
 from tf_lossscale.graph_rewrite.plan import AutocastPlan, HeavyOp, Plan, PlannedPass
-from tf_lossscale.graph_rewrite.view.graph import Node, Value
+from tf_lossscale.graph_rewrite.view.facts import ignores_scale, widens
+from tf_lossscale.graph_rewrite.view.graph import Value
 from tf_lossscale.graph_rewrite.view.origins import origin_of
 from tf_lossscale.precision.narrowing import Choice
+from tf_lossscale.precision.widening import left_in_half
 from tf_lossscale.step.skipping import unique_names
 
 _NARROW = (
@@ -22,8 +25,9 @@ _NARROW = (
     "to float32 in the function that computes them."
 )
 _TRUE_SIZE = (
-    "These backward ops run at their true size in float16, where small gradients underflow: {}. "
-    "Compute that part of the model in float32. The step's `plan` has the details."
+    "These backward ops run at their true size in float16, where small gradients underflow, and "
+    "have no float32 form: {}. Compute that part of the model in float32, or all of it, with "
+    "`autocast=True`. The step's `plan` has the details."
 )
 _UNAPPLIED = (
     "The step {!r} returns or stores gradients that it does not apply. On overflow they are zeros, "
@@ -85,7 +89,9 @@ def summarize(analysis: Analysis, names: dict[Value, str]) -> Plan:
         copied_variables=tuple(label for bit, label in labels.items() if bit in copied),
         unscaled=tuple(region.first.name for region in analysis.unscaled()),
         updates=sum(bool(frame.owned) for frame in frames),
-        islands=tuple(_describe(island) for region in scaled for island in region.islands),
+        islands=tuple(
+            _describe([n.op for n in island]) for region in scaled for island in region.islands
+        ),
         reasons=tuple((label, why(bit)) for bit, label in labels.items()),
     )
 
@@ -105,28 +111,31 @@ def concerns(analysis: Analysis, names: dict[Value, str]) -> Iterator[str]:
     """The warnings about a graph that is being rewritten."""
     scaled = analysis.flow.passes.members(analysis.scaled)
     narrow = [names[v] for region in scaled for v in region.results if v.dtype == tf.float16]
+    narrow += [v.tensor.name for one in analysis.unscaled() for v in one.results if _is_rounded(v)]
     if narrow:
         yield _NARROW.format(", ".join(narrow))
-    # An island that only looks at a gradient, such as a print, loses nothing.
-    groups = [one for region in scaled for one in region.islands if _hands_on(region, one)]
-    groups += [region.nodes for region in analysis.unscaled()]
-    if halves := [_describe(group) for group in groups if _holds_float16(analysis, group)]:
+    if halves := [_describe([op]) for op in _left_in_float16(analysis)]:
         yield _TRUE_SIZE.format("; ".join(dict.fromkeys(halves)))
     if not analysis.options.zero and analysis.leaves_gradients_unapplied():
         yield _UNAPPLIED.format(analysis.root.name)
 
 
-def _hands_on(region: Region, island: list[Node]) -> bool:
-    outputs = (value for node in island for value in node.outputs)
-    return any(value in region.entries or value in region.exits for value in outputs)
+def _is_rounded(gradient: Value) -> bool:
+    """Whether the user's code reads a widened gradient in float16, other than to cast it up."""
+    readers = [node for node, _ in gradient.consumers if not node.backward]
+    harmless = all(widens(node) or ignores_scale(node) for node in readers)
+    return gradient.dtype == tf.float16 and not (gradient.consumers and harmless)
 
 
-def _holds_float16(analysis: Analysis, nodes: Iterable[Node]) -> bool:
-    within = analysis.library.nodes_within(nodes)
-    return any(v.dtype == tf.float16 for node in within for v in (*node.inputs, *node.outputs))
+def _left_in_float16(analysis: Analysis) -> Iterator[tf.Operation]:
+    for frame in analysis.root.walk():
+        if nodes := at_true_size(frame, analysis.library):
+            yield from (node.op for node in nodes if not can_replace(frame, node))
+            widened = [node.op for node in nodes if can_replace(frame, node)]
+            yield from left_in_half(widened, {node.op for node in frame.body.live})
 
 
-def _describe(nodes: list[Node]) -> str:
-    first, origin = nodes[0], origin_of(nodes[0].traced)
-    more = f" and {len(nodes) - 1} more" if len(nodes) > 1 else ""
+def _describe(ops: list[tf.Operation]) -> str:
+    first, origin = ops[0], origin_of(first_made(ops[0]))
+    more = f" and {len(ops) - 1} more" if len(ops) > 1 else ""
     return f"{first.type} {first.name!r}{more}" + (f", at {origin}" if origin else "")

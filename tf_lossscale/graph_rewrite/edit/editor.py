@@ -21,6 +21,7 @@ from tf_lossscale.graph_rewrite.edit.calls import Exports, Redirection
 from tf_lossscale.graph_rewrite.edit.guards import Guards
 from tf_lossscale.graph_rewrite.edit.scaling import ScaledPass
 from tf_lossscale.graph_rewrite.edit.verdicts import Measured
+from tf_lossscale.graph_rewrite.edit.widening import widen_true_size
 from tf_lossscale.graph_rewrite.find.regions import Region
 from tf_lossscale.graph_rewrite.view.graph import Node, Value
 from tf_lossscale.graph_rewrite.view.variables import keys_of
@@ -112,6 +113,7 @@ class _Editor:
                 guards.finish_function(self.finals)
             else:
                 self.finals += guards.waitable(guards.step_ops)
+            widen_true_size(frame, library)
         private = frame.owned if frame.private else ()
         return {region: one for region, one in self._measured.items() if region not in private}
 
