@@ -298,6 +298,7 @@ class KerasWrapper:
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
         """The inverse of `get_config`. It also takes the built-in wrapper's config."""
         keras, config = cls._keras, dict(config)
+        keras_files.refuse_path_as_rule(config)
         if "loss_scale" in config:
             config["rule"] = _rule_of_v1_config(config.pop("loss_scale"))
             config["inner_optimizer"] = config.pop("optimizer")

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale.graph_rewrite import describing
+from tf_lossscale.graph_rewrite import carrying, describing
 from tf_lossscale.graph_rewrite.decide.analysis import Analysis, Options
 from tf_lossscale.graph_rewrite.edit.editor import Edited, edit
 from tf_lossscale.graph_rewrite.errors import refusal
@@ -130,6 +130,8 @@ def apply(
     scales = analysis.scaled and not isinstance(scaler.rule, Identity)
     if scales and not autocast and advice.is_all_wide(graph) and not advice.grappler_narrows():
         warn(advice.ALL_WIDE)
+    written = {v.key for v in analysis.root.variables.values() if analysis.reason(v)}
+    carrying.carry(graph, written, scaler)
     edited = edit(analysis, names, scaler, loss, step_ops)
     if autocast:
         # Last, as its casts would split one backward pass into several.
