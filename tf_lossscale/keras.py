@@ -13,7 +13,7 @@ from tf_lossscale._tf.optimizers import trained_variables
 from tf_lossscale.adapters import keras_model
 from tf_lossscale.adapters.keras_monitor import KerasMonitor, ScaleLogs
 from tf_lossscale.adapters.keras_wrapper import KerasWrapper
-from tf_lossscale.adapters.wrapping import refuse_cross_replica
+from tf_lossscale.adapters.wrapping import refuse_context
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step import optimizers
 
@@ -82,7 +82,7 @@ class LossScaleOptimizer(KerasWrapper, NestsInCheckpoint, keras.optimizers.LossS
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
         """Unscales the gradients of a scaled loss, applies or skips them, and updates the scale."""
         inner, wrapping = self.inner_optimizer, self._tfls_wrapping
-        refuse_cross_replica()
+        refuse_context()
         optimizers.refuse_self_scaling(inner)
         grads = list(grads)
         if not grads:
@@ -104,6 +104,7 @@ class LossScaleOptimizer(KerasWrapper, NestsInCheckpoint, keras.optimizers.LossS
         grads = [values.get(at, grad) for at, grad in enumerate(grads)]
         self._note_model()
         wrapping.apply(
+            inner,
             grads,
             variables,
             stats,

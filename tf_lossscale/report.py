@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_lossscale.state import ScalerState, check_format
+from tf_lossscale.state import check_format
 from tf_lossscale.step.records import names_of, unpack_kinds
+from tf_lossscale.step.seeds import nearest_representable
 from tf_lossscale.step.skipping import EARLIER_GRADIENT
 
 _NAMES_SHOWN = 8
@@ -70,15 +71,16 @@ class Report:
 
 
 class StalledError(FloatingPointError):
-    """Every step is being skipped, and the scale cannot help. `report` has the details."""
+    """Most steps are being skipped, and the scale cannot help. `report` has the details."""
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)
         self.report = report
 
 
-def fetch(state: ScalerState, session: Any = None) -> dict[str, Any]:
-    """Every variable's value by name, with the scale bounded as a step would see it."""
+def fetch(scaler: Any, session: Any = None) -> dict[str, Any]:
+    """Each of a scaler's variables by name, with the scale as a step would use it."""
+    state = scaler.state
     variables = state.by_name
     if session is not None:
         values = session.run(variables)
@@ -91,13 +93,15 @@ def fetch(state: ScalerState, session: Any = None) -> dict[str, Any]:
             "`skipped_steps` and `stalled`."
         )
     check_format(values["format_version"])
-    values["scale"] = min(max(float(values["scale"]), state.bounds[0]), state.bounds[1])
+    scale = min(max(float(values["scale"]), state.bounds[0]), state.bounds[1])
+    values["scale"] = nearest_representable(scale, scaler._seed_types)
     values["aborted"] = any(bool(values[n]) for n in variables if n.endswith("/aborted"))
+    values["skips_mostly"] = scaler._alarm.skips_mostly(values)
     return values
 
 
 def is_stalled(values: Any, patience: int) -> Any:
-    """The definition of a stall, over tensors or plain values."""
+    """Whether skips in a row make a stall, over tensors or plain values."""
     just_skipped = values["last_skip_step"] >= values["steps"]
     return (values["fruitless_skips"] >= patience) | (values["aborted"] & just_skipped)
 
@@ -119,7 +123,7 @@ def make_report(values: dict[str, Any], bounds: tuple[float, float], patience: i
             variables = dict(reversed(variables.items()))
         cause = "overflow" if values["last_skip_loss_finite"] else "non_finite_loss"
         skip = Skip(int(values["last_skip_step"]), cause, variables)
-    stalled = bool(is_stalled(values, patience))
+    stalled = bool(is_stalled(values, patience)) or values["skips_mostly"]
     return Report(
         scale=values["scale"],
         steps=int(values["steps"]),
@@ -186,6 +190,8 @@ def _overflow_advice(
         state = "The gradients overflow even at" if stuck else "Overflows have brought the scale to"
         way_out = _at_the_floor(skip, floor, headroom)
         return f"{state} the floor of {floor:g}. {way_out}"
+    if stalled and values["skips_mostly"]:
+        return f"Most steps overflow, though the rule lowers the scale. {_DIAGNOSE}: {_SINGULAR}."
     if stalled:
         return (
             "The rule is not lowering the scale in spite of the overflows. Lower its `hysteresis` "

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -19,19 +19,19 @@ from tf_lossscale.rules import Backoff, Identity, Rule
 from tf_lossscale.state import ScalerState
 from tf_lossscale.step import (
     engines,
+    model_state,
     optimizers,
-    pairing,
     replicas,
     scaled_twice,
     seeds,
     servers,
     skipping,
 )
+from tf_lossscale.step.alarm import Alarm
+from tf_lossscale.step.flight import Flights, unknown_scale
 from tf_lossscale.step.protection import Protection
+from tf_lossscale.step.seeds import SCALED_SCOPE, SCALING_SCOPE, UNSCALED_SCOPE
 from tf_lossscale.step.update import announce_skip, update_op
-
-#: The name scope of scaling and unscaling, by which the graph rewrite knows a scaled graph.
-SCALING_SCOPE = "tfls_scaling"
 
 # Nothing here branches on a tensor in Python, so AutoGraph would only slow tracing down.
 _plain = tf.autograph.experimental.do_not_convert
@@ -116,6 +116,11 @@ def _check_stats(stats: Any) -> None:
         )
 
 
+def _is_finite(loss: Any) -> tf.Tensor:
+    with tf.name_scope(SCALING_SCOPE):
+        return seeds.is_finite(loss)
+
+
 def options_in_repr(options: Mapping[str, Any]) -> list[str]:
     """Those of a scaler's keywords that differ from their defaults, as they would be written."""
     defaults = inspect.signature(LossScaler).parameters
@@ -136,7 +141,8 @@ class LossScaler(tf.Module):
             gradients, so momentum and weight decay still move.
         on_non_finite_loss: "hold" keeps the rule's state when a skipped step's loss was not
             finite either. "backoff" treats that as an overflow.
-        patience: How many skips in a row that do not lower the scale make a stall.
+        patience: How many skips that do not lower the scale make a stall: in a row, or more
+            than there were applied steps over three times as many.
         sum_across_workers: Sums a small float32 vector over all workers, for engines other
             than `tf.distribute`. It is called three times for each verdict.
         name: The prefix of the variables' names.
@@ -160,7 +166,10 @@ class LossScaler(tf.Module):
         self.patience = int(patience)
         self.sum_across_workers = sum_across_workers
         self.state = ScalerState(self.rule, name or _DEFAULT_NAME)
-        self._unrecorded = skipping.Unrecorded()
+        self._flights = Flights()
+        self._protection = Protection(self._flights)
+        self._alarm = Alarm(self)
+        self._seed_types: frozenset[tf.DType] = frozenset()
         super().__init__(name=name)
         if skipping.in_session():
             with tf.init_scope():
@@ -186,8 +195,7 @@ class LossScaler(tf.Module):
     @property
     def loss_scale(self) -> tf.Tensor:
         """The current scale, a float32 scalar."""
-        pairing.note_use(self)
-        return seeds.mark_read(self.state.read_scale())
+        return seeds.mark_read(seeds.representable(self.state.read_scale(), self._seed_types))
 
     @property
     def steps(self) -> tf.Tensor:
@@ -206,7 +214,9 @@ class LossScaler(tf.Module):
 
     @property
     def stalled(self) -> tf.Tensor:
-        """Whether the last `patience` steps were skipped in vain, or the rule has aborted."""
+        """Whether training has stalled. In a graph, only skips in a row can be counted."""
+        if tf.executing_eagerly() and not skipping.in_session():
+            return tf.constant(self.report().stalled)
         aborted = tf.cast(self.state.rule_variables.get("aborted", False), tf.bool)
         return is_stalled({**self.state.by_name, "aborted": aborted}, self.patience)
 
@@ -222,24 +232,35 @@ class LossScaler(tf.Module):
             raise ValueError(
                 f"The scale must be between {low:g} and {high:g} under {self.rule}, but is {known}."
             )
-        pairing.readings.forget(self)
-        return tf.identity(self.state.scale.assign(self.state.bounded(value, self.loss_scale)))
+        value = self.state.bounded(value, self.state.read_scale())
+        return self._flights.on_updating(lambda: tf.identity(self.state.scale.assign(value)))
 
     @_plain
     def scale(self, values: Any, *, scale: tf.Tensor | None = None) -> Any:
         """Multiplies a nest of tensors by the scale, or by `scale`, in float32 or wider."""
         scaled_twice.refuse_scaled(values)
+        self._flights.on_scaling()
+        flight, watch = self._flights.here, scaled_twice.watcher()
+
+        def widen(value: tf.Tensor) -> tf.Tensor:
+            return value if value.dtype == tf.float64 else tf.cast(value, tf.float32)
+
+        def multiply(value: tf.Tensor) -> tf.Tensor:
+            factor = tf.cast(scale, value.dtype)
+            with tf.name_scope(SCALED_SCOPE):
+                return watch(value * factor)
+
         with tf.name_scope(SCALING_SCOPE):
+            values = tf.nest.map_structure(functools.partial(skipping.map_values, widen), values)
+            numbers = [
+                skipping.values_of(one) for one in tf.nest.flatten(values) if one is not None
+            ]
             if scale is None:
-                scale = pairing.readings.for_scaling(self, lambda: self.scale_for(()))
-            watch = scaled_twice.scaled_on_tape.watcher()
-
-            def multiply(value: tf.Tensor) -> tf.Tensor:
-                value = value if value.dtype == tf.float64 else tf.cast(value, tf.float32)
-                if scale is None:
-                    return value
-                return scaled_twice.mark_scaled(watch(value * tf.cast(scale, value.dtype)))
-
+                shared = flight.scale_to_share()
+                scale = self.scale_for(()) if shared is None else shared
+            flight.scaled(scale, seeds.is_finite(numbers))
+            if scale is None:
+                return values
             return tf.nest.map_structure(functools.partial(skipping.map_values, multiply), values)
 
     @_plain
@@ -248,7 +269,12 @@ class LossScaler(tf.Module):
         self.state.check_restored_format()
         if isinstance(self.rule, Identity):
             return None
-        return seeds.mark_read(seeds.representable(self.loss_scale, seed_dtypes))
+        self._note_seeds(seed_dtypes)
+        return seeds.mark_read(seeds.representable(self.state.read_scale(), seed_dtypes))
+
+    def _note_seeds(self, dtypes: Iterable[tf.DType]) -> None:
+        """A half-precision loss limits the scale in use, which is the one to report."""
+        self._seed_types |= {tf.float16, tf.bfloat16}.intersection(dtypes)
 
     @_plain
     def unscale(
@@ -262,29 +288,32 @@ class LossScaler(tf.Module):
             scale: The scale that the loss was multiplied by, if there was an update since, or if
                 it was scaled in another function while other threads or workers train.
         """
-        scaled_twice.scaled_on_tape.undo()
-        if scale is None:
-            scale = pairing.readings.for_unscaling(self)
-        if scale is None:
+        scaled_twice.undo()
+        flight = self._flights.here
+        if scale is None and flight.has_scale:
+            scale = flight.scale
+        elif scale is None:
             self._refuse_second_read()
-        return self._unscale(grads, loss, scale)
+        known = flight.loss_finite if flight.has_scale and not skipping.in_session() else None
+        return self._unscale(grads, known if loss is None else _is_finite(loss), scale)
 
     def _refuse_second_read(self) -> None:
         low, high = self.state.bounds
         if low < high and servers.server_of(self.state.scale):
-            raise ValueError(
-                "Workers on parameter servers move the scale at any time, and `unscale` cannot "
-                "tell which one these gradients got. Call `scale` in the same function, or read "
-                "`scale = scaler.loss_scale` once and pass `scale=scale` to both."
-            )
+            raise unknown_scale("Workers on parameter servers move")
+        if low < high:
+            self._flights.on_second_read()
 
-    def _unscale(self, grads: Any, loss: Any, scale: Any) -> tuple[Any, GradientStats]:
-        with tf.name_scope(SCALING_SCOPE):
+    def _unscale(
+        self, grads: Any, loss_finite: tf.Tensor | None, scale: Any
+    ) -> tuple[Any, GradientStats]:
+        model_state.watch()
+        with tf.name_scope(SCALING_SCOPE), tf.name_scope(UNSCALED_SCOPE):
             scale = self.scale_for(()) if scale is None else tf.cast(scale, tf.float32)
             grads, stats = unscale_gradients(grads, scale)
-            if loss is not None:
-                stats = stats._replace(loss_finite=seeds.is_finite(loss))
-            stats = seeds.inner_overflow.account_for(stats)
+            if loss_finite is not None:
+                stats = stats._replace(loss_finite=loss_finite)
+            stats = self._flights.here.unscaled(stats)
         skipping.vouch(grads, stats)
         return grads, stats
 
@@ -303,9 +332,9 @@ class LossScaler(tf.Module):
             seeded = None
             if scale is not None:
                 seeded = [tf.fill(tf.shape(one), tf.cast(scale, one.dtype)) for one in losses]
-        with scaled_twice.scaled_on_tape.refusing():
+        with scaled_twice.refusing():
             grads = tape.gradient(losses, sources, output_gradients=seeded)
-        return self._unscale(grads, loss, scale)
+        return self._unscale(grads, _is_finite(loss), scale)
 
     @_plain
     def update(self, stats: GradientStats, variables: Any = None) -> tf.Tensor:
@@ -319,12 +348,11 @@ class LossScaler(tf.Module):
         dtypes = [tf.as_dtype(variable.dtype).base_dtype for variable in variables if aligned]
         findings = replicas.Findings(stats, replicas.load_of(stats.per_tensor_amax, dtypes))
         step = skipping.ReplicaStep(findings, [], apply=lambda _: None, on_skip=lambda: None)
-        seeds.inner_overflow.forget()
-        pairing.readings.forget(self)
+        self._flights.here.end()
 
         def for_all(all_: replicas.Replicas) -> tf.Tensor:
             names = [*self._names(variables), *[skipping.EARLIER_GRADIENT] * aligned]
-            return self.record(self._unrecorded.account_for(self._agree(all_), self.state), names)
+            return self.record(self._flights.with_unrecorded(self._agree(all_), self.state), names)
 
         return replicas.across_replicas(for_all, step)
 
@@ -332,9 +360,12 @@ class LossScaler(tf.Module):
     def record(self, stats: GradientStats, names: Sequence[str]) -> tf.Tensor:
         """The update op alone, for stats that the replicas already agree on."""
         hold = self.on_non_finite_loss == "hold"
-        pairing.readings.forget(self)
         with tf.name_scope("tfls_update"):
-            return update_op(self.rule, self.state, stats, names, hold_on_bad_loss=hold)
+            scale = self._flights.on_updating(
+                lambda: update_op(self.rule, self.state, stats, names, hold_on_bad_loss=hold)
+            )
+        self._alarm.on_update()
+        return scale
 
     @_plain
     def apply(
@@ -345,46 +376,14 @@ class LossScaler(tf.Module):
         stats: GradientStats,
         *,
         update: bool = True,
+        protect: Any = (),
     ) -> tf.Tensor:
         """Applies the gradients or skips the step, then updates the scale; true if applied.
 
         Gradients that were changed since `stats` are checked again. With several optimizers,
-        pass `update=False` and call `update` once, on the combined stats.
+        pass `update=False` and call `update` once, on the combined stats. `protect` names
+        variables that the forward pass writes; a skipped step restores them.
         """
-        return self._apply(optimizer, grads, variables, stats, update, lambda: None)
-
-    def minimize(
-        self, optimizer: Any, loss_fn: Callable[[], Any], variables: Any, *, protect: Any = ()
-    ) -> tuple[Any, tf.Tensor]:
-        """A whole training step. Returns the loss, and whether the step was applied.
-
-        `variables` may be a function, for a model that is built by its first call. `protect`
-        lists variables that the forward pass writes; a skipped step restores them.
-        """
-        forward = Protection(protect)
-        # AutoGraph stays on in this method, so that it reaches `loss_fn`.
-        with forward, tf.GradientTape() as tape:
-            loss = loss_fn()
-        return self._finish_minimize(optimizer, tape, loss, variables, forward)
-
-    @_plain
-    def _finish_minimize(
-        self, optimizer: Any, tape: Any, loss: Any, variables: Any, forward: Protection
-    ) -> tuple[Any, tf.Tensor]:
-        variables = variables() if callable(variables) else variables
-        grads, stats = self.gradient(tape, loss, variables)
-        with tf.control_dependencies(forward.writes):
-            return loss, self._apply(optimizer, grads, variables, stats, True, forward.restore)
-
-    def _apply(
-        self,
-        optimizer: Any,
-        grads: Any,
-        variables: Any,
-        stats: GradientStats,
-        update: bool,
-        restore: Callable[[], Any],
-    ) -> tf.Tensor:
         optimizers.refuse_self_scaling(optimizer)
         variables = tf.nest.flatten(variables)
         global_step = optimizers.global_step_of(optimizer) if self.on_overflow == "skip" else None
@@ -394,9 +393,27 @@ class LossScaler(tf.Module):
             stats,
             lambda checked: optimizers.apply(optimizer, checked, variables),
             prepare=lambda: optimizers.build(optimizer, grads, variables),
-            on_skip=lambda: [restore(), None if global_step is None else global_step.assign_add(1)],
+            on_skip=lambda: None if global_step is None else global_step.assign_add(1),
             update=update,
+            protect=protect,
+            slots=lambda: optimizers.variables_of(optimizer),
         )
+
+    def minimize(
+        self, optimizer: Any, loss_fn: Callable[[], Any], variables: Any, *, protect: Any = ()
+    ) -> tuple[Any, tf.Tensor]:
+        """A whole training step. Returns the loss, and whether the step was applied.
+
+        `variables` may be a function, for a model that is built by its first call. `protect` is
+        as for `apply`.
+        """
+        self._protection.begin(protect)
+        # AutoGraph stays on in this method, so that it reaches `loss_fn`.
+        with tf.GradientTape() as tape:
+            loss = loss_fn()
+        variables = variables() if callable(variables) else variables
+        grads, stats = self.gradient(tape, loss, variables)
+        return loss, self.apply(optimizer, grads, variables, stats, protect=protect)
 
     @_plain
     def apply_or_skip(
@@ -409,6 +426,8 @@ class LossScaler(tf.Module):
         on_skip: Callable[[], Any] = lambda: None,
         prepare: Callable[[], None] = lambda: None,
         update: bool = True,
+        protect: Any = (),
+        slots: Callable[[], Sequence[Any]] = list,
     ) -> tf.Tensor:
         """`apply` for an update rule of your own, and the base of every optimizer wrapper.
 
@@ -420,6 +439,8 @@ class LossScaler(tf.Module):
             on_skip: Runs on a bad step: instead of `apply`, or after it if `on_overflow="zero"`.
             prepare: Runs once for all replicas before the branch, to create slots.
             update: Whether to update the scale too.
+            protect: What a skipped step restores, as for `apply`.
+            slots: Gives what `apply` writes besides `variables`, for "zero" to keep finite.
 
         `apply` and `on_skip` run in each replica's context. For a Session, they return the ops
         to wait for.
@@ -431,11 +452,22 @@ class LossScaler(tf.Module):
         if self.sum_across_workers is None and not tf.distribute.has_strategy():
             apply = engines.warning_of_an_all_reduce(apply)
         grads = skipping.match(grads, variables)
-        step = skipping.ReplicaStep(skipping.examine(grads, stats), grads, apply, on_skip)
+        model_state.watch()
+        model_state.watch_session()
+        kept, writes = self._protection.earlier(protect, grads, stats.loss_finite)
+        with tf.name_scope(SCALING_SCOPE):
+            findings = skipping.examine(grads, stats)
+        if writes:
+            # Under tf.distribute the branch is built elsewhere, and only the verdict leads there.
+            with tf.control_dependencies(writes):
+                findings = tf.nest.map_structure(tf.identity, findings)
+
+        def skip() -> Any:
+            return [on_skip(), *(one.put_back() for one in kept)]
+
+        step = skipping.ReplicaStep(findings, grads, apply, skip, lambda: [*variables, *slots()])
         names = [*self._names(variables), skipping.EARLIER_GRADIENT]
-        seeds.inner_overflow.forget()
-        if update:
-            pairing.readings.forget(self)
+        self._flights.here.end(updated=update)
 
         def announce() -> Any:
             # A Session may run the update first, and the notice would then count a skip twice.
@@ -449,16 +481,18 @@ class LossScaler(tf.Module):
             done = skipping.run_or_skip(all_, agreed.finite, zero=zero, once_on_skip=announce)
             updated = []
             if not update:
-                self._unrecorded.note(agreed.finite)
-            elif self._unrecorded.expected:
-                whole = self._unrecorded.account_for(agreed, self.state)
+                self._flights.leave_unrecorded(agreed.finite)
+            elif self._flights.expect_unrecorded:
+                whole = self._flights.with_unrecorded(agreed, self.state)
                 updated = [self.record(whole, [*names, skipping.EARLIER_GRADIENT])]
             else:
                 updated = [self.record(agreed, names)]
             with tf.control_dependencies([done, *updated]):
                 return tf.identity(agreed.finite, name="applied")
 
-        return replicas.across_replicas(for_all, step)
+        applied = replicas.across_replicas(for_all, step)
+        self._protection.end(kept)
+        return applied
 
     def _agree(self, all_: replicas.Replicas) -> GradientStats:
         if self.sum_across_workers is None:
@@ -472,7 +506,7 @@ class LossScaler(tf.Module):
 
     def report(self, session: Any = None) -> Report:
         """The state in plain Python values. Its `str()` is a diagnosis with advice."""
-        return make_report(fetch(self.state, session), self.state.bounds, self.patience)
+        return make_report(fetch(self, session), self.state.bounds, self.patience)
 
     def raise_if_stalled(self, session: Any = None) -> None:
         """Raises `StalledError`, carrying the diagnosis, if training has stalled."""

@@ -22,7 +22,7 @@ from tf_lossscale._tf.optimizers import (
 from tf_lossscale.adapters import keras_model
 from tf_lossscale.adapters.keras_monitor import LOG_KEYS, KerasMonitor, ScaleLogs
 from tf_lossscale.adapters.keras_wrapper import KerasWrapper
-from tf_lossscale.adapters.wrapping import refuse_cross_replica
+from tf_lossscale.adapters.wrapping import refuse_context
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step import optimizers, scaled_twice
 
@@ -157,7 +157,7 @@ class LossScaleOptimizer(KerasWrapper, KeepsLegacySlots, _Optimizer, _BuiltInWra
             scaled = self.get_scaled_loss(loss() if callable(loss) else loss)
         var_list = var_list() if callable(var_list) else var_list
         seed = {} if grad_loss is None else {"grad_loss": tf.cast(grad_loss, scaled.dtype)}
-        with scaled_twice.scaled_on_tape.refusing(but_latest=True):
+        with scaled_twice.refusing(but_latest=True):
             pairs = self._tfls_standard.compute_gradients(scaled, var_list, tape=tape, **seed)
         return self._unscaled(pairs)
 
@@ -188,7 +188,7 @@ class LossScaleOptimizer(KerasWrapper, KeepsLegacySlots, _Optimizer, _BuiltInWra
     def apply_gradients(self, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
         """Applies or skips unscaled gradients, and updates the scale. Returns `iterations`."""
         inner, wrapping = self.inner_optimizer, self._tfls_wrapping
-        refuse_cross_replica()
+        refuse_context()
         optimizers.refuse_self_scaling(inner)
         pairs = list(grads_and_vars)
         if not pairs:
@@ -202,6 +202,7 @@ class LossScaleOptimizer(KerasWrapper, KeepsLegacySlots, _Optimizer, _BuiltInWra
             pairs, kwargs = self._aggregated(aggregate, pairs, kwargs)
         grads, variables = map(list, zip(*pairs, strict=True))
         wrapping.apply(
+            inner,
             grads,
             variables,
             stats,

@@ -76,6 +76,29 @@ class Kit:
         return model
 
 
+class Steps:
+    """The parts of a custom step on one weight, whose gradient is the argument."""
+
+    def __init__(self, kit, rule=None, **options):
+        self.weight = tf.Variable(0.0, name="w")
+        self.wrapper = kit.wrap(kit.optimizers.SGD(1.0), rule, **options)
+        self.wrapper.build([self.weight])
+        new = kit.version == 3
+        self.scale = self.wrapper.scale_loss if new else self.wrapper.get_scaled_loss
+        self.unscale = (lambda grads: grads) if new else self.wrapper.get_unscaled_gradients
+
+    def gradients(self, x, dtype=tf.float32, scale=None):
+        with tf.GradientTape() as tape:
+            loss = (scale or self.scale)(tf.cast(self.weight * x, dtype))
+        return tape.gradient(loss, [self.weight])
+
+    def apply(self, grads):
+        self.wrapper.apply_gradients(zip(grads, [self.weight], strict=True))
+
+    def step(self, x, **options):
+        self.apply(self.unscale(self.gradients(x, **options)))
+
+
 @pytest.fixture(params=KERAS_VERSIONS, ids=lambda version: f"keras{version}")
 def kit(request):
     return Kit(request.param)

@@ -59,14 +59,11 @@ def test_keras_2_keeps_the_state_in_a_legacy_h5_file(tmp_path):
 
 def test_weights_set_behind_the_optimizers_back_are_not_undone_by_a_skip(kit):
     model = trained(kit)
-    mean, variance = model.non_trainable_weights
-    old_mean = mean.numpy()
     model.set_weights([value + 100 for value in model.get_weights()])
-    one_bad_feature = X.copy()
+    weights, one_bad_feature = bits(model.weights), X.copy()
     one_bad_feature[0, 0] = float("inf")
     model.train_on_batch(one_bad_feature, Y)
-    assert mean.numpy()[0] == old_mean[0]
-    assert (mean.numpy()[1:] > 90).all() and (variance.numpy()[1:] > 90).all()
+    assert bits(model.weights) == weights
 
 
 def test_values_set_by_hand_are_kept_after_refresh_protected(kit):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from frameworks import keras_of, needs_keras_3
-from keras_models import BROKEN, Kit, X, Y, bits, kit  # noqa: F401
+from keras_models import BROKEN, Kit, Steps, X, Y, bits, kit  # noqa: F401
 
 import tf_lossscale as tfls
 
@@ -72,29 +72,6 @@ def test_built_in_arguments_become_a_rule(kit, arguments, rule):
 def test_bad_argument_is_explained(kit, arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         kit.wrap(**{"inner_optimizer": kit.optimizers.SGD(), **arguments})
-
-
-class Steps:
-    """The parts of a custom step on one weight, whose gradient is the argument."""
-
-    def __init__(self, kit, rule=None, **options):
-        self.weight = tf.Variable(0.0, name="w")
-        self.wrapper = kit.wrap(kit.optimizers.SGD(1.0), rule, **options)
-        self.wrapper.build([self.weight])
-        new = kit.version == 3
-        self.scale = self.wrapper.scale_loss if new else self.wrapper.get_scaled_loss
-        self.unscale = (lambda grads: grads) if new else self.wrapper.get_unscaled_gradients
-
-    def gradients(self, x, dtype=tf.float32, scale=None):
-        with tf.GradientTape() as tape:
-            loss = (scale or self.scale)(tf.cast(self.weight * x, dtype))
-        return tape.gradient(loss, [self.weight])
-
-    def apply(self, grads):
-        self.wrapper.apply_gradients(zip(grads, [self.weight], strict=True))
-
-    def step(self, x, **options):
-        self.apply(self.unscale(self.gradients(x, **options)))
 
 
 @pytest.mark.parametrize("run", [lambda fn: fn, tf.function], ids=["eager", "function"])
@@ -253,11 +230,13 @@ def test_layer_that_is_unfrozen_later_is_protected_and_keeps_its_training(kit):
 
 
 def test_protect_that_can_name_nothing_yet_is_warned_of(kit):
-    norm, weight = kit.keras.layers.BatchNormalization(), tf.Variable(1.0)
+    norm = kit.keras.layers.BatchNormalization()
     with pytest.warns(UserWarning, match="protect=model"):
         kit.wrap(kit.optimizers.SGD(), protect=norm.non_trainable_weights)
-    with pytest.warns(UserWarning, match="not built yet"):
-        tfls.LossScaler().minimize(kit.optimizers.SGD(), lambda: weight * 2, [weight], protect=norm)
+    loss = lambda: tf.reduce_mean(norm(BROKEN, training=True))  # noqa: E731
+    with pytest.warns(RuntimeWarning, match="`protect` could not act on this first step"):
+        weights = lambda: norm.trainable_weights  # noqa: E731
+        tfls.LossScaler().minimize(kit.optimizers.SGD(), loss, weights, protect=norm)
 
 
 def test_minimize_takes_a_model_to_protect(kit):

@@ -51,14 +51,29 @@ def test_training_equals_the_plain_models_and_a_skip_changes_nothing(kit, capsys
     assert float(scaler.loss_scale) == 2.0**98
 
 
-def test_train_step_stays_a_plain_step(kit):
+@pytest.mark.parametrize("way", ["called", "traced", "in_a_loop", "train_tf_function", "replaced"])
+def test_every_way_of_running_the_step_is_scaled_and_checked(kit, way):
+    if way == "train_tf_function" and kit.version == 3:
+        pytest.skip("Only Keras 2 has it.")
     model = kit.plain()
-    scaler = kit.rewrite_model(model)
-    model.train_on_batch(X, Y)
-    assert model._tfls_scaler is scaler
-    assert model.train_step.__func__ is kit.keras.Model.train_step
-    model.train_step((tf.constant(X), tf.constant(Y)))
-    assert (model.optimizer.iterations.numpy(), scaler.report().steps) == (2, 1)
+    scaler, step = kit.rewrite_model(model), model.train_step
+    if way == "replaced":
+        model.train_step = lambda data: step(data)
+    model.make_train_function()
+    run = {
+        "called": step,
+        "traced": tf.function(step),
+        "in_a_loop": tf.function(lambda data: tf.map_fn(lambda _: step(data)["loss"], tf.ones(1))),
+        "train_tf_function": lambda data: model.train_tf_function(
+            iter(tf.data.Dataset.from_tensors(data))
+        ),
+        "replaced": lambda data: model.train_on_batch(*data),
+    }[way]
+    run((tf.constant(X), tf.constant(Y)))
+    before = state(model)
+    run((tf.constant(BROKEN), tf.constant(Y)))
+    assert state(model) == before
+    assert (model.optimizer.iterations.numpy(), scaler.report().steps) == (1, 2)
 
 
 def test_custom_step_that_clips_and_calls_the_wrappers_methods_needs_no_change(kit):

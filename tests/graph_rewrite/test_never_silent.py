@@ -26,20 +26,15 @@ def training(weight):
     return lambda x: weight.assign_sub(gradient(lambda w: w * x, weight))
 
 
-def test_each_stall_warns_once_and_the_flag_is_read_once_in_patience_calls(monkeypatch):
-    reads, stalled = [], tfls.LossScaler.stalled.fget
-    monkeypatch.setattr(
-        tfls.LossScaler, "stalled", property(lambda s: reads.append(1) or stalled(s))
-    )
+def test_each_stall_warns_once_and_as_soon_as_it_is_one():
     step = tfls.rewrite(training(tf.Variable(1.0)), tfls.LossScaler(patience=5))
     with said() as messages:
         for x in [np.nan] * 20 + [0.5] * 3 + [np.nan] * 17:
             step(tf.constant(x))
     assert [message.partition(",")[0] for message in messages] == [
         "Training has stalled: 5 of 5 steps skipped",
-        "Training has stalled: 27 of 30 steps skipped",
+        "Training has stalled: 25 of 28 steps skipped",
     ]
-    assert len(reads) == 8
 
 
 def test_the_registered_pass_warns_of_a_stall_when_it_ends():
@@ -68,8 +63,9 @@ def test_fit_that_runs_eagerly():
         with tfls.enable_graph_rewrite():
             model.evaluate(x, y, verbose=0)
         model.fit(x, y, verbose=0)
-    assert len(messages) == 1
-    assert "run_eagerly=True" in messages[0]
+    eager, idle = messages
+    assert "run_eagerly=True" in eager
+    assert "no training function was traced" in idle
 
 
 def by_hand(weight):

@@ -1,7 +1,5 @@
 """`enable_graph_rewrite`: every training graph, and no other."""
 
-import warnings
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -111,9 +109,12 @@ def saliency(weight, total):
 def test_graphs_that_train_nothing_are_untouched(build):
     fn = build(Bench().weight(), tf.Variable(0.0, trainable=False))
     plain = tf.function(fn).get_concrete_function(batch()).graph.as_graph_def()
-    with warnings.catch_warnings(), tfls.enable_graph_rewrite():
-        warnings.simplefilter("error", RuntimeWarning)
+    with (
+        pytest.warns(RuntimeWarning, match="scaled nothing") as caught,
+        tfls.enable_graph_rewrite(),
+    ):
         seen = tf.function(fn).get_concrete_function(batch()).graph.as_graph_def()
+    assert sum(one.category is RuntimeWarning for one in caught) == 1
     assert [node.name for node in seen.node] == [node.name for node in plain.node]
 
 

@@ -303,7 +303,7 @@ def steps_over_a_dataset(b):
     return steps
 
 
-@case
+@case(updates=2)
 def steps_unrolled(b):
     step = b.step(two_layers(b), tf.keras.optimizers.Adam(0.01, epsilon=0.1))
     return lambda x: (step(x), step(x))

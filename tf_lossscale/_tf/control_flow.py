@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -17,6 +18,16 @@ def in_v1_loop(op: tf.Operation) -> bool:
 def in_v1_control_flow(op: tf.Operation) -> bool:
     """Whether an op is in a TensorFlow 1 `while_loop` or `cond`."""
     return in_v1_loop(op) or bool(control_flow_util.IsInCond(op))
+
+
+@contextlib.contextmanager
+def beside(op: tf.Operation) -> Iterator[None]:
+    """New ops go on this op's device and into its branch or loop, and wait for what it does."""
+    graph, outer = op.graph, op.graph._get_control_flow_context()
+    with graph.control_dependencies(None), tf.device(None), tf.device(op.device):
+        graph._set_control_flow_context(op._get_control_flow_context() or outer)
+        with graph.control_dependencies(op.control_inputs):
+            yield
 
 
 def v1_cond(predicate: tf.Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:

@@ -3,11 +3,45 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 #: Keras 2's `jit_compile`, whose public setter would drop the traced functions.
 KERAS_2_JIT_COMPILE = "_jit_compile"
+#: The attribute in which a stand-in for a model's `train_step` has the original.
+PLAIN_STEP = "_tfls_plain_step"
+
+
+def epoch_logs_method(model: Any) -> str:
+    """The method through which `fit` gets an epoch's logs from the metrics."""
+    keras_2 = "_validate_and_get_metrics_result"
+    return keras_2 if hasattr(model, keras_2) else "_get_metrics_result_or_logs"
+
+
+def on_compile(model_type: Any, callback: Callable[[Any], None]) -> None:
+    """Calls back from inside each `compile`, once the model has its optimizer.
+
+    Python has found `compile` itself before it makes an optimizer among the arguments.
+    """
+    keras_2 = hasattr(model_type, "_reset_compile_cache")
+    plain = model_type._reset_compile_cache if keras_2 else model_type.jit_compile.fset
+
+    def announcing(model: Any, *args: Any) -> None:
+        plain(model, *args)
+        callback(model)
+
+    if keras_2:
+        model_type._reset_compile_cache = announcing
+    else:
+        model_type.jit_compile = model_type.jit_compile.setter(announcing)
+
+
+def held_by(model: Any) -> Iterator[Any]:
+    """What is in a model's attributes, or in a list, tuple or dict there."""
+    for name, value in list(vars(model).items()):
+        if not name.startswith("_self_"):
+            members = value.values() if isinstance(value, dict) else value
+            yield from members if isinstance(value, dict | list | tuple) else [value]
 
 
 def is_compiled(model: Any) -> bool:
@@ -24,13 +58,6 @@ def weights_made_trainable(layer: Any) -> list[Any]:
     """A layer's own weights that are for an optimizer, whether or not they are frozen now."""
     keras_2 = hasattr(layer, "_trainable_weights")
     return list(layer._trainable_weights if keras_2 else layer._trainable_variables)
-
-
-def own_weights(layer: Any) -> list[Any]:
-    """A layer's weights, without those of the layers inside it."""
-    keras_2 = hasattr(layer, "_trainable_weights")
-    state = layer._non_trainable_weights if keras_2 else layer._non_trainable_variables
-    return [*weights_made_trainable(layer), *state]
 
 
 @contextlib.contextmanager

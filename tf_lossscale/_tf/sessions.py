@@ -1,8 +1,15 @@
-"""How a Session was configured."""
+"""How a Session was configured, and what it runs."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.client.session import BaseSession
+
+from tf_lossscale._tf.callers import caller_of_type
 
 
 def rewrites_to_half_precision(session: Any) -> bool:
@@ -22,3 +29,20 @@ def asks_for_half_precision(config: Any) -> bool:
     ]
     named = [*switched_on, *options.optimizers, *(one.name for one in options.custom_optimizers)]
     return any(name.startswith("auto_mixed_precision") for name in named)
+
+
+def before_fetching(graph: tf.Graph, callback: Callable[[tf.Operation], None]) -> None:
+    """Calls back with each op of this graph that a Session is about to fetch."""
+    is_fetchable = graph.is_fetchable
+
+    @functools.wraps(is_fetchable)
+    def announcing(fetch: Any) -> bool:
+        callback(getattr(fetch, "op", fetch))
+        return bool(is_fetchable(fetch))
+
+    graph.is_fetchable = announcing
+
+
+def running_session() -> Any:
+    """The Session whose `run` is under way in this thread, or `None`."""
+    return caller_of_type(BaseSession)

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.distribute import distribute_lib, ps_values, sharded_variable
+from tensorflow.python.distribute import (
+    distribute_lib,
+    distribute_utils,
+    mirrored_run,
+    ps_values,
+    sharded_variable,
+)
 from tensorflow.python.ops import variables
 
 # `replica_device_setter` lets the servers' job have any name, so it is known by not being these.
@@ -56,3 +63,15 @@ def centrally_stored(variable: Any) -> Any:
 def is_partitioned(variable: Any) -> bool:
     """Whether a variable is split into shards, which iterating over it gives."""
     return isinstance(variable, variables.PartitionedVariable | sharded_variable.ShardedVariable)
+
+
+def regrouped(nests: Sequence[Any]) -> Any:
+    """One nest of per-replica values, from a nest for each replica."""
+    return distribute_utils.regroup(nests)
+
+
+def users_thread() -> threading.Thread:
+    """The running thread. A replica's lasts for one `strategy.run`, so it counts as the main."""
+    thread = threading.current_thread()
+    of_a_replica = isinstance(thread, mirrored_run._MirroredReplicaThread)
+    return threading.main_thread() if of_a_replica else thread

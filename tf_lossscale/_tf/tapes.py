@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
-from tensorflow.python.eager import backprop, record
-from tensorflow.python.eager.polymorphic_function import transform
+from tensorflow.python.eager import backprop, imperative_grad, record
+from tensorflow.python.eager import tape as tape_module
+from tensorflow.python.util import tf_stack
+
+from tf_lossscale._tf.traces import kept_on, number_of
 
 
 def tape_is_recording() -> bool:
@@ -32,16 +35,55 @@ def on_backward_pass(tensor: tf.Tensor, callback: Callable[[], None]) -> tf.Tens
     return copy
 
 
-def on_traced_function(callback: Callable[[Any], None]) -> None:
-    """Calls back with each concrete function that is traced from now on."""
-    if callback not in transform.CONCRETE_FUNCTION_CALLBACKS:
-        transform.CONCRETE_FUNCTION_CALLBACKS.append(callback)
+def identity_with_gradient(
+    tensors: Sequence[tf.Tensor], gradient: Callable[..., list[Any]]
+) -> list[tf.Tensor]:
+    """Copies in a graph with this gradient. `tf.custom_gradient` would keep the graph for good."""
+    with record.stop_recording():
+        copies = list(tf.identity_n(list(tensors)))
+    copies[0].op._gradient_function = lambda _, *upstream: gradient(*upstream)
+    record.record_operation("tfls_link", copies, list(tensors), gradient)
+    return copies
 
 
-def map_results(function: Any, change: Callable[[Any], Any]) -> None:
-    """Passes the result of each call of this one concrete function through `change`."""
-    reference, call = weakref.ref(function), type(function)._call_flat
-    function._call_flat = lambda *args, **kwargs: change(call(reference(), *args, **kwargs))
+@functools.cache
+def note_targets() -> None:
+    """From now on, a graph remembers what each tape differentiated in it, for `targets_of`."""
+    differentiate = imperative_grad.imperative_grad
+
+    def noting(tape: Any, targets: Any, *args: Any, **kwargs: Any) -> Any:
+        if tf.executing_eagerly():
+            return differentiate(tape, targets, *args, **kwargs)
+        graph = tf.compat.v1.get_default_graph()
+        start = graph.version
+        with tf_stack.CurrentModuleFilter():
+            gradients = differentiate(tape, targets, *args, **kwargs)
+        _noted(graph).append((range(start + 1, graph.version + 1), list(targets)))
+        return gradients
+
+    imperative_grad.imperative_grad = noting
+
+
+def _noted(graph: tf.Graph) -> list[tuple[range, list[tf.Tensor]]]:
+    return kept_on(graph, note_targets, list)
+
+
+def targets_of(op: tf.Operation) -> list[tf.Tensor]:
+    """What the call of `tape.gradient` that made this op differentiated, if that was noted."""
+    return next((targets for made, targets in _noted(op.graph) if number_of(op) in made), [])
+
+
+@functools.cache
+def on_eager_tape(callback: Callable[[], None]) -> None:
+    """Calls back whenever a tape is opened eagerly, outside any other."""
+    push = tape_module.push_new_tape
+
+    def announcing(*args: Any, **kwargs: Any) -> Any:
+        if tf.executing_eagerly() and not tape_is_recording():
+            callback()
+        return push(*args, **kwargs)
+
+    tape_module.push_new_tape = announcing
 
 
 def on_eager_variable_gradient(callback: Callable[[], None] | None) -> None:

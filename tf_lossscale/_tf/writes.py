@@ -11,7 +11,8 @@ _HANDING_ON = ("Identity", "Switch", "Enter")
 _VARIABLES = ("VarHandleOp", "VariableV2", "Variable", "Placeholder")
 
 
-def _origin(handle: tf.Tensor) -> tf.Tensor:
+def variable_behind(handle: tf.Tensor) -> tf.Tensor:
+    """The tensor by which a variable first appears in the graph of this handle."""
     while handle.op.inputs and (is_ref(handle.dtype) or handle.op.type.endswith(_HANDING_ON)):
         handle = handle.op.inputs[0]
     return handle
@@ -25,5 +26,5 @@ def written_by(op: tf.Operation) -> list[tf.Tensor]:
         tensor for tensor, dtype in zip(op.inputs, op._input_types, strict=True) if is_ref(dtype)
     ]
     _, resources = auto_control_deps_utils.get_read_write_resource_inputs(op)
-    origins = map(_origin, [*refs, *resources])
+    origins = map(variable_behind, [*refs, *resources])
     return [handle for handle in origins if handle.op.type in _VARIABLES]

@@ -1,45 +1,38 @@
-"""Carrying a step's scale and findings from one call on an optimizer wrapper to the next.
+"""Joins the calls on an optimizer wrapper into steps.
 
-A wrapper's user scales the loss, unscales the gradients and applies them in separate calls,
-which may lie in separate functions. Tensors cannot cross from one to another, so a small
-variable on each replica does.
+A wrapper's user scales the loss, unscales the gradients and applies them in separate calls. Those
+may lie in separate functions, and any of them may be missing.
 """
 
 from __future__ import annotations
 
-import collections
-import dataclasses
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
 from tf_lossscale._tf.contexts import in_xla_context
-from tf_lossscale._tf.tapes import on_backward_pass, tape_is_recording
-from tf_lossscale.gradients.stats import GradientStats, largest
+from tf_lossscale._tf.ops import set_input
+from tf_lossscale._tf.strategies import users_thread
+from tf_lossscale._tf.tapes import on_backward_pass
+from tf_lossscale._tf.traces import at_end_of_trace, kept_on, open_graphs
+from tf_lossscale.adapters.courier import Courier
+from tf_lossscale.adapters.degrees import refuse_distorted
+from tf_lossscale.adapters.notes import SPENDERS
+from tf_lossscale.gradients.measure import check_gradients
+from tf_lossscale.gradients.stats import GradientStats
 from tf_lossscale.rules import Identity
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step import scaled_twice, seeds
+from tf_lossscale.step.flight import Stage, Tally
+from tf_lossscale.step.graphs import ancestors, descendants, functions_of
 from tf_lossscale.step.replicas import copies_of, local_replica
-from tf_lossscale.step.skipping import is_unscaled, values_of
+from tf_lossscale.step.skipping import in_session, measured_by, replace_unless, values_of, vouch
 
-_NAN = float("nan")
 _SUPERSEDED = "_tfls_has_unscaled_twin"
-_SOURCE = "_tfls_pass"
-# The last call on a wrapper, and whose fault the step's bad gradients are, as notes hold them.
-_APPLIED, _SCALED, _UNSCALED = 0.0, 1.0, 2.0
-_SCALE_AT_FAULT, _LOSS_AT_FAULT = -1.0, 1.0
-
-
-def replica_local(name: str, shape: Sequence[int], dtype: tf.DType) -> tf.Variable:
-    """A variable of zeros, which each replica writes on its own."""
-    return tf.Variable(
-        lambda: tf.zeros(shape, dtype),
-        name=name,
-        trainable=False,
-        synchronization=tf.VariableSynchronization.ON_READ,
-        aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA,
-    )
+# Under XLA these may return their other input in place of a NaN.
+_CLIPPING = ("ClipByValue", "Maximum", "Minimum", "Relu", "Relu6")
 
 
 def missing_call(name: str) -> ValueError:
@@ -51,122 +44,28 @@ def missing_call(name: str) -> ValueError:
     )
 
 
-@dataclasses.dataclass(eq=False)
-class _Tally:
-    """The calls that one replica made in one graph, and the variables updated since."""
-
-    results: list[Any] = dataclasses.field(default_factory=list)
-    updates: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
-
-
-class _Calls:
-    """Knows, while tracing, whether a method was called for the gradients being applied."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self._tallies: dict[tuple[tf.Graph, int], _Tally] = {}
-
-    @staticmethod
-    def _here() -> tuple[tf.Graph, int]:
-        return tf.compat.v1.get_default_graph(), local_replica()
-
-    def note(self, result: Any) -> None:
-        here = self._here()
-        self._tallies = {at: tally for at, tally in self._tallies.items() if not tally.updates}
-        self._tallies.setdefault(here, _Tally()).results.append(result)
-
-    def unfinished(self) -> bool:
-        """Whether any call is still waiting for its gradients to be applied."""
-        return any(not tally.updates for tally in self._tallies.values())
-
-    def waiting(self) -> list[Any]:
-        """The results of the calls here, and of those that another function has left to us."""
-        here = self._here()
-        tallies = [one for at, one in self._tallies.items() if at == here or not one.updates]
-        return [result for tally in tallies for result in tally.results]
-
-    def _elsewhere(self) -> bool:
-        """Whether another function calls the method and leaves the applying to its caller."""
-        graph, _ = self._here()
-        return any(at[0] is not graph and not one.updates for at, one in self._tallies.items())
-
-    def require(self, counts: Callable[[Any], bool]) -> None:
-        """Raises unless there was a call whose result `counts`."""
-        results = self._tallies.get(self._here(), _Tally()).results
-        if not any(map(counts, results)) and not self._elsewhere():
-            raise missing_call(self.name)
-
-    def spend(self, variables: Sequence[Any]) -> list[Any] | None:
-        """The calls' results, or `None` if some are in another function.
-
-        Each call pays for one update of each variable, so a later step cannot live off it.
-        """
-        tally = self._tallies.get(self._here(), _Tally())
-        keys = [id(copies_of(variable)[0]) for variable in variables]
-        paid = all(tally.updates[key] < len(tally.results) for key in keys)
-        if paid:
-            tally.updates.update(set(keys))
-        if self._elsewhere():
-            return None
-        if not paid:
-            raise missing_call(self.name)
-        return tally.results
-
-
-class _ScaledLoss:
-    """A scaled loss, and whether a tape that watches it has yet to differentiate it."""
-
-    def __init__(self, values: Any) -> None:
-        self.unused = False
-        self.values = tf.nest.map_structure(self._watch, values)
-
-    def _watch(self, value: tf.Tensor) -> tf.Tensor:
-        watched = on_backward_pass(value, lambda: setattr(self, "unused", False))
-        if watched is None:
-            return value
-        self.unused = True
-        return scaled_twice.mark_scaled(watched)
-
-
-class _Notes(NamedTuple):
-    """The float32 scalars in a replica's variable."""
-
-    scale: Any
-    loss: Any  # 0, or NaN if a loss that is still to be differentiated was not finite.
-    amax: Any
-    fault: Any  # 0 until a gradient is bad.
-    last_call: Any
-
-
-class _Pass(NamedTuple):
-    """What one call found when it unscaled gradients, and their shapes."""
-
-    stats: GradientStats
-    shapes: list[Any]
-    feeds_a_loss: bool
-
-
-def _shape_of(grad: Any) -> Any:
-    if grad is None:
-        return None
-    shape = list(values_of(grad).shape) if values_of(grad).shape.rank else []
-    return shape[1:] if isinstance(grad, tf.IndexedSlices) else shape
+def _tensors(grads: Any) -> list[tf.Tensor]:
+    present = (grad for grad in tf.nest.flatten(grads) if grad is not None)
+    return [tf.convert_to_tensor(values_of(grad)) for grad in present]
 
 
 def _supersede(grads: Any) -> None:
     """Marks scaled gradients as not to be applied, and refuses those that are not scaled."""
-    for grad in tf.nest.flatten(grads):
-        if is_unscaled(grad):
+    for tensor in _tensors(grads):
+        if measured_by(tensor) is not None:
             raise ValueError(
                 "These gradients are unscaled already, and would be divided by the scale twice. "
                 "Pass the gradients of the scaled loss as they come from the tape."
             )
-        if isinstance(values_of(grad), tf.Tensor):
-            setattr(values_of(grad), _SUPERSEDED, True)
+        setattr(tensor, _SUPERSEDED, True)
+
+
+def _may_lose_nan(op: tf.Operation) -> bool:
+    return (op.type in _CLIPPING or bool(functions_of(op))) and "tfls_" not in op.name
 
 
 class Handover:
-    """The scale, unscale and apply calls of one wrapper, joined into steps.
+    """The scale, unscale and apply calls of one wrapper. A Session's edges need no notes.
 
     Args:
         scaler: The wrapper's scaler.
@@ -175,108 +74,227 @@ class Handover:
     """
 
     def __init__(self, scaler: LossScaler, scale_call: str, unscale_call: str) -> None:
-        self._scaler = scaler
-        self._scaled, self._unscaled = _Calls(scale_call), _Calls(unscale_call)
-        self._half_types: set[tf.DType] = set()
-        with tf.init_scope():
-            self.variable = replica_local("handover", [len(_Notes._fields)], tf.float32)
-
-    def _read(self) -> _Notes:
-        return _Notes(*tf.unstack(self.variable.read_value()))
-
-    def _write(self, notes: _Notes) -> None:
-        self.variable.assign(tf.stack(list(notes)), read_value=False)
+        self._scaler, self._flights = scaler, scaler._flights
+        self._scale_call, self._unscale_call = scale_call, unscale_call
+        self._spenders: dict[frozenset[int], int] = {}
+        self.courier = Courier(self._flights)
 
     def scale(self, loss: Any) -> Any:
         """The loss, or a nest of them, times the scale."""
-        loss = tf.nest.map_structure(tf.convert_to_tensor, loss)
-        half_types = {one.dtype for one in tf.nest.flatten(loss)} & {tf.float16, tf.bfloat16}
-        if half_types - self._half_types and self._scaled.unfinished():
-            raise TypeError(
-                "A half-precision loss limits the scale, which a wider loss of the same step has "
-                "already used. Cast this loss to float32 before scaling it."
-            )
-        self._half_types |= half_types
-        scale = self._scaler.scale_for(list(self._half_types))
-        old = self._read()
-        under_way = old.last_call > _APPLIED
-        # The user may have dropped the earlier batch. If not, its NaN will show again in the
-        # gradients that are applied, since only XLA's clipping loses one. An inf may not.
-        amax_counts = under_way if in_xla_context() else under_way & ~tf.math.is_nan(old.amax)
-        earlier_loss = tf.where(tf.equal(old.last_call, _SCALED), old.loss, 0.0)
-        self._write(
-            _Notes(
-                scale=1.0 if scale is None else scale,
-                loss=tf.where(seeds.is_finite(loss), earlier_loss, _NAN),
-                amax=tf.where(amax_counts, old.amax, 0.0),
-                fault=tf.where(under_way, old.fault, 0.0),
-                last_call=_SCALED,
-            )
-        )
-        scaled = _ScaledLoss(self._scaler.scale(loss, scale=scale))
-        self._scaled.note(scaled)
-        return scaled.values
+        flight, notes = self._flights.here, self.courier.notes()
+        if flight.tally.updates:
+            flight.tally = Tally(is_whole=flight.tally.is_whole or tf.executing_eagerly())
+        scaled = scale_for_a_wrapper(self._scaler, loss)
+        scale = tf.constant(1.0) if flight.scale is None else flight.scale
+        flight.notes = notes.scaled(scale, flight.loss_finite, self._nan_may_go())
+        tally = flight.tally
+        tally.scale, tally.scalings = flight.scale, tally.scalings + 1
 
-    def _unscale(self, grads: Any, notes: _Notes) -> tuple[Any, GradientStats]:
+        def watch(value: tf.Tensor) -> tf.Tensor:
+            watched = on_backward_pass(value, lambda: setattr(tally, "usable", True))
+            tally.usable |= watched is None
+            return value if watched is None else scaled_twice.mark_scaled(watched)
+
+        return tf.nest.map_structure(watch, scaled)
+
+    def _nan_may_go(self) -> tf.Tensor:
+        """Whether this function is compiled, and will turn out to clip what it has unscaled."""
+        answer = tf.identity(False)
+        if in_xla_context():
+            graph = answer.graph
+
+            def settle() -> None:
+                if any(map(_may_lose_nan, descendants(kept_on(graph, self, list)))):
+                    set_input(answer.op, 0, tf.constant(True))
+
+            at_end_of_trace(graph, settle)
+        return answer
+
+    def _has_calls_elsewhere(self) -> bool:
+        """Whether a call that is missing from a graph may be in another function, or be eager."""
+        places = [*list(open_graphs())[1:], users_thread()]
+        tallies = (self._flights.of(place)[local_replica()].tally for place in places)
+        return self.courier.is_used or any(one.scalings and not one.updates for one in tallies)
+
+    def _require(self, counts: Callable[[Tally], Any], name: str) -> bool:
+        """Raises if a call is missing for certain. True if only the notes can tell."""
+        tally = self._flights.here.tally
+        self.courier.notes()
+        if counts(tally):
+            return False
+        if tf.executing_eagerly():
+            if not self.courier.is_used:
+                raise missing_call(name)
+        elif self._has_calls_elsewhere():
+            self.courier.connect()
+        else:
+            raise missing_call(name)
+        return True
+
+    def _confirm(self, made: tf.Tensor, name: str) -> None:
+        """Raises unless a call was `made`. XLA drops assertions, so there the step is skipped."""
+        flight, checks = self._flights.here, []
+        if tf.executing_eagerly():
+            if not made:
+                raise missing_call(name)
+            return
+        if not in_xla_context():
+            checks.append(tf.debugging.Assert(made, [str(missing_call(name))]))
+        with tf.control_dependencies(checks):
+            scale = tf.where(made, flight.notes.scale, math.inf)
+        flight.notes = flight.notes._replace(scale=scale)
+
+    def _unscale(self, grads: Any) -> tuple[Any, GradientStats]:
         """Unscales by the scale that the loss got, even if there has been an update since."""
-        self._scaled.require(lambda loss: not loss.unused)
-        scale = None if isinstance(self._scaler.rule, Identity) else notes.scale
-        if scale is not None:
+        flight = self._flights.here
+        if flight.tally.scalings and not flight.tally.usable:
+            raise missing_call(self._scale_call)
+        notes, scale = self.courier.notes(), None
+        if not tf.executing_eagerly() and self.courier.is_used:
+            scaled_twice.refuse_scaled_in_calls(tf.compat.v1.get_default_graph())
+        if not isinstance(self._scaler.rule, Identity):
             _supersede(grads)
+            refuse_distorted(_tensors(grads), self._scaler.state.scale, self._unscale_call)
+            by_edge = flight.tally.is_whole and not tf.executing_eagerly()
+            scale = flight.tally.scale if by_edge else notes.scale
         return self._scaler.unscale(grads, notes.loss, scale=scale)
 
     def unscale(self, grads: Any) -> tuple[Any, GradientStats]:
         """The gradients at their true size. What was found in them is kept for `finish`."""
-        notes = self._read()
-        grads, stats = self._unscale(grads, notes)
-        amax = largest(tf.stack([notes.amax, stats.amax]))
-        # An overflow comes first, as it may be what spoilt a later loss.
-        fault = tf.where(stats.loss_finite | (notes.fault < 0), _SCALE_AT_FAULT, _LOSS_AT_FAULT)
-        self._write(
-            notes._replace(
-                amax=tf.where(tf.math.is_inf(notes.amax), notes.amax, amax),
-                fault=tf.where(stats.finite, notes.fault, fault),
-                last_call=_UNSCALED,
-            )
-        )
-        flat = tf.nest.flatten(grads)
-        found = _Pass(stats, [*map(_shape_of, flat)], feeds_a_loss=tape_is_recording())
-        for grad in flat:
-            if grad is not None:
-                setattr(values_of(grad), _SOURCE, found)
-        self._unscaled.note(found)
+        self._require(lambda tally: tally.scalings, self._scale_call)
+        grads, stats = self._unscale(grads)
+        grads, flight = with_verdict(grads, stats), self._flights.here
+        flight.notes, tally = flight.notes.unscaled(stats), flight.tally
+        tally.unscalings += 1
+        tally.passes = [stats] if tf.executing_eagerly() else [*tally.passes, stats]
+        if in_xla_context():
+            kept_on(tf.compat.v1.get_default_graph(), self, list).extend(_tensors(grads))
         return grads, stats
+
+    def _pay(self, variables: Sequence[Any]) -> Callable[[], None]:
+        """Raises unless a scaled loss is left for these variables. Gives what spends it."""
+        keys = frozenset(id(copies_of(variable)[0]) for variable in variables)
+        spender = self._spenders.setdefault(keys, len(self._spenders) % SPENDERS + 1)
+        flight = self._flights.here
+
+        def pays(tally: Tally) -> bool:
+            return all(tally.updates[key] < tally.scalings for key in keys)
+
+        def spend() -> None:
+            flight.tally.updates.update(keys)
+            flight.notes = flight.notes.applied(spender)
+
+        if self._require(pays, self._scale_call):
+            self._confirm(flight.notes.pays(spender), self._scale_call)
+        return spend
 
     def finish(self, grads: Sequence[Any], variables: Sequence[Any]) -> GradientStats:
         """Ends the step, and gives what unscaling found, before any clipping could hide it."""
         if any(hasattr(values_of(grad), _SUPERSEDED) for grad in grads):
-            raise missing_call(self._unscaled.name)
-        self._scaled.spend(variables)
-        passes = self._unscaled.spend(variables)
-        notes = self._read()
-        self._write(notes._replace(last_call=_APPLIED))
-        # All that one graph computes is one step. Elsewhere, a pass may be of a dropped batch.
-        if passes is not None and (len(passes) == 1 or not tf.executing_eagerly()):
-            return GradientStats.combine(*(one.stats for one in passes))
-        loss_finite = notes.fault < _LOSS_AT_FAULT
-        if (source := self._sole_source(grads)) is not None:
-            return source.stats._replace(loss_finite=loss_finite | source.stats.finite)
-        return GradientStats.from_per_tensor_amax([notes.amax], loss_finite, notes.scale)
+            raise missing_call(self._unscale_call)
+        spend, flight = self._pay(variables), self._flights.here
+        if self._require(lambda tally: tally.unscalings, self._unscale_call):
+            self._confirm(flight.notes.is_unscaled(), self._unscale_call)
+        spend()
+        stats = self._verdict(grads)
+        if flight.tally.is_whole or tf.executing_eagerly():
+            return stats
+        # Only the notes can tell of a call that is missing from another function.
+        scale = flight.notes.scale
+        amaxes = tf.where(tf.math.is_finite(scale), stats.per_tensor_amax, math.inf)
+        return GradientStats.from_per_tensor_amax(amaxes, stats.loss_finite, scale)
 
-    def _sole_source(self, grads: Sequence[Any]) -> _Pass | None:
-        """The pass that gave these very gradients, if all others were tries at the same ones."""
-        sources = [getattr(values_of(grad), _SOURCE, None) for grad in grads if grad is not None]
-        source = sources[0] if sources else None
-        if source is None or any(other is not source for other in sources):
-            return None
-        others = [other for other in self._unscaled.waiting() if other is not source]
-        alike = all(other.shapes == source.shapes and not other.feeds_a_loss for other in others)
-        return source if alike else None
+    def _verdict(self, grads: Sequence[Any]) -> GradientStats:
+        flight = self._flights.here
+        tally, found = flight.tally, [measured_by(one) for one in _tensors(grads)]
+        if found and found[0] is not None and all(one is found[0] for one in found):
+            return found[0]
+        # All that one graph computes is one step. Elsewhere, a pass may be of a dropped batch.
+        if tally.is_whole and len(tally.passes) == tally.unscalings:
+            return _combined(tally.passes)
+        made = ancestors([one.op for one in _tensors(grads)]) if in_xla_context() else ()
+        return flight.notes.stats(nan_may_go=any(map(_may_lose_nan, made)))  # type: ignore[no-any-return]
 
     def unscale_and_finish(self, grads: Any, variables: Sequence[Any]) -> tuple[Any, GradientStats]:
         """Both in one call, which leaves nothing to be noted in between."""
-        notes = self._read()
-        grads, stats = self._unscale(grads, notes)
-        self._scaled.spend(variables)
-        self._write(notes._replace(last_call=_APPLIED))
-        return grads, stats
+        spend = self._pay(variables)
+        results = self._unscale(grads)
+        spend()
+        return results
+
+
+class SessionHandover:
+    """`Handover` for a Session's graph, whose backward passes may feed any number of train ops."""
+
+    def __init__(self, scaler: LossScaler) -> None:
+        self._scaler = scaler
+
+    def scale(self, loss: Any) -> Any:
+        """The loss times the scale."""
+        return scale_for_a_wrapper(self._scaler, loss)
+
+    def unscale(self, grads: Any) -> tuple[Any, GradientStats]:
+        """Unscales the gradients of the loss that was scaled last."""
+        flight = self._scaler._flights.here
+        grads, stats = self._scaler._unscale(grads, flight.loss_finite, flight.scale)
+        self._unscaled(tf.compat.v1.get_default_graph()).append(stats)
+        return with_verdict(grads, stats), stats
+
+    def _unscaled(self, graph: tf.Graph) -> list[GradientStats]:
+        while graph.building_function:
+            graph = graph.outer_graph
+        return kept_on(graph, self, list)
+
+    def finish(self, grads: Sequence[Any], variables: Sequence[Any]) -> GradientStats:
+        """What unscaling found in the backward passes that these gradients are made of."""
+        every_pass = self._unscaled(tf.compat.v1.get_default_graph())
+        if not every_pass:
+            raise missing_call("compute_gradients")
+
+        def ends(op: tf.Operation) -> bool:
+            # Tensors inside an old-style loop or branch cannot be used outside it.
+            return op.type in ("Exit", "Merge") or any(map(measured_by, op.outputs))
+
+        sources = ancestors([one.op for one in _tensors(grads)], control=False, stop_at=ends)
+        found = {id(measured_by(tensor)) for op in sources for tensor in op.outputs}
+        passes = [stats for stats in every_pass if id(stats) in found]
+        # Gradients that were summed in variables or in a loop have only their values to show.
+        return _combined(passes) if passes else check_gradients(grads)
+
+
+def _combined(passes: Sequence[GradientStats]) -> GradientStats:
+    stats = GradientStats.combine(*passes)
+    if seeds.was_read(passes[0].scale):
+        seeds.mark_read(stats.scale)
+    return stats
+
+
+def scale_for_a_wrapper(scaler: LossScaler, loss: Any) -> Any:
+    """The loss times a scale that each half-precision loss so far can carry."""
+    loss, flight = tf.nest.map_structure(tf.convert_to_tensor, loss), scaler._flights.here
+    types = {one.dtype for one in tf.nest.flatten(loss)} & {tf.float16, tf.bfloat16}
+    limits = not isinstance(scaler.rule, Identity) and types - scaler._seed_types
+    if limits and Stage.SCALED in flight.stage:
+        raise TypeError(
+            "A half-precision loss limits the scale, which a wider loss of the same step has "
+            "already used. Cast this loss to float32 before scaling it."
+        )
+    scale = flight.scale_to_share()
+    if scale is None:
+        scale = scaler.scale_for([*types] if in_session() else [*types, *scaler._seed_types])
+    return scaler.scale(loss, scale=scale)
+
+
+def with_verdict(grads: Any, stats: GradientStats) -> Any:
+    """The gradients, all NaN if any is bad.
+
+    They may go through a sum, a variable or another function, where we cannot follow them. So
+    they carry the verdict themselves, and not as inf, which clipping by value would make finite.
+    """
+    flat = tf.nest.flatten(grads)
+    if all(grad is None for grad in flat):
+        return grads
+    with tf.name_scope(seeds.SCALING_SCOPE), tf.name_scope(seeds.UNSCALED_SCOPE):
+        flat = replace_unless(stats.finite, flat, lambda tensor: tensor * math.nan)
+    vouch(flat, stats)
+    return tf.nest.pack_sequence_as(grads, flat)

@@ -17,7 +17,7 @@ from tf_lossscale.state import check_format
 from tf_lossscale.step.replicas import copies_of
 from tf_lossscale.step.skipping import variable_name
 
-_SCALER, _PROTECTED = "scaler.", "protected."
+_SCALER = "scaler."
 # Keras 3's wrapper writes two dummies, its counter and its scale before the optimizer's values.
 # Until it is built, it has only the dummies.
 _BUILT_IN_COUNTER, _BUILT_IN_SCALE, _BUILT_IN_OWN, _BUILT_IN_DUMMIES = "2", "3", 4, 2
@@ -62,8 +62,6 @@ def save(wrapping: Wrapping, inner: Any, standard: Any, store: Any) -> None:
     keras_slots.save_held(inner, store)
     for key, value in scaler_entries(wrapping.scaler).items():
         store[key] = value
-    for at, variable in enumerate(wrapping.last_good.protected):
-        store[f"{_PROTECTED}{at}"] = variable.numpy()
 
 
 def as_built_in(scaler: LossScaler, growth_steps: int, inner: dict[str, Any]) -> dict[str, Any]:
@@ -82,14 +80,6 @@ def load(wrapping: Wrapping, inner: Any, standard: Any, store: Any) -> None:
     if not keras_slots.hold(inner, bare):
         standard.load_own_variables(bare)
     wrapping.scaler.state.load(scaler_values(values))
-
-    last_good = wrapping.last_good
-    count = sum(key.startswith(_PROTECTED) for key in values)
-    copies = [values[f"{_PROTECTED}{at}"] for at in range(count)]
-    if copies and [one.shape for one in copies] == [tuple(v.shape) for v in last_good.protected]:
-        last_good.load(copies)
-    else:
-        last_good.refresh(current=False)
 
 
 def _count_of_built_in(numbered: dict[str, np.ndarray]) -> int:

@@ -1,7 +1,7 @@
 """`rewrite_model`, for both Keras versions.
 
 The model keeps its class, which is what a saved file names. It gets attributes that stand before
-three of that class's methods: `compile`, `fit` and `make_train_function`.
+its methods `compile`, `fit`, `make_train_function` and `train_step`.
 """
 
 from __future__ import annotations
@@ -22,7 +22,6 @@ from tf_lossscale.adapters import keras_hooks, keras_note, keras_optimizers  # n
 from tf_lossscale.adapters.importing import take_over_if_usable
 from tf_lossscale.adapters.keras_loading import saved_scaler
 from tf_lossscale.adapters.keras_model_files import ModelFiles
-from tf_lossscale.adapters.keras_monitor import KerasMonitor
 from tf_lossscale.adapters.keras_step import ScaledStep
 from tf_lossscale.adapters.keras_wrapper import choose_rule
 from tf_lossscale.diagnosis.program import MODEL_SCALER
@@ -156,8 +155,6 @@ class _ScaledModel:
         self._protect, self._for_rewrite = protect, for_rewrite
         self._compile, self._fit = model.compile, model.fit
         self._make_train_function = model.make_train_function
-        self._monitored = False
-        self._steps_until_check = 0
 
     def install(self) -> None:
         """Changes the model."""
@@ -167,11 +164,15 @@ class _ScaledModel:
             stand_in = functools.partial(getattr(self, name))
             own[name] = functools.update_wrapper(stand_in, getattr(self._model, name), updated=())
         own[MODEL_SCALER] = self._scaler
+        self._scaler._alarm.raises = True
         self._after_compile()
 
     def _after_compile(self) -> None:
         keras_optimizers.take_wrappers_off(self._model)
         self._model.train_function = None
+        self._step = ScaledStep(
+            self._keras, self._model, self._scaler, self._protect, self._for_rewrite
+        )
 
     def compile(self, *args: Any, **kwargs: Any) -> Any:
         """Compiles, and takes off the wrapper that Keras puts on again."""
@@ -200,15 +201,12 @@ class _ScaledModel:
     def _logging(self, given: Any) -> Iterator[Any]:
         ready_made = isinstance(given, self._keras.callbacks.CallbackList)
         callbacks = given.callbacks if ready_made else tf.nest.flatten(given or [])
-        monitors = [one for one in callbacks if isinstance(one, KerasMonitor)]
-        self._monitored = any(monitor._watches(self._scaler) for monitor in monitors)
-        logs = self._logs_type(self._scaler, self._check_stall)
+        logs = self._logs_type(self._scaler)
         callbacks.insert(0, logs)
         try:
             yield given if ready_made else callbacks
         finally:
             callbacks.remove(logs)
-            self._monitored = False
 
     def make_train_function(self, force: bool = False) -> Any:
         """Keras's own function, around the rewritten step."""
@@ -220,12 +218,11 @@ class _ScaledModel:
         # An optimizer may have been put in an attribute since `compile`.
         keras_optimizers.refuse_other_scaling(keras_optimizers.optimizers_of(model))
         self._after_compile()
-        step = ScaledStep(self._keras, model, self._scaler, self._protect, self._for_rewrite)
+        step = self._step
+        step.warn_of_xla()
         with lent(model, step.stand_ins):
             made = self._make_train_function()
         function = model.train_function if made is None else made
-        per_call = model.steps_per_execution
-        steps_per_call = int(tf.convert_to_tensor(1 if per_call is None else per_call))
 
         def train_function(*args: Any, **kwargs: Any) -> Any:
             with lent(model, step.stand_ins):
@@ -235,19 +232,7 @@ class _ScaledModel:
                     "This step was not scaled, as the model's own `make_train_function` does not "
                     "call `train_step`. Wrap the step that it calls in tf_lossscale.rewrite."
                 )
-            self._steps_until_check -= steps_per_call
-            if self._steps_until_check <= 0:
-                self._check_stall()
             return logs
 
         model.train_function = train_function
         return train_function
-
-    def _check_stall(self) -> None:
-        """Raises for a stall. Reading waits for the device, so it is done only when one can be."""
-        scaler = self._scaler
-        if self._monitored or not tf.executing_eagerly():
-            return
-        self._steps_until_check = scaler.patience - int(scaler.state.fruitless_skips.numpy())
-        if scaler.stalled:
-            scaler.raise_if_stalled()

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale.adapters.keras_wrapper import KerasWrapper, alarm_of
 from tf_lossscale.diagnosis.program import MODEL_SCALER
-from tf_lossscale.monitoring.stalls import StallAlarm
 from tf_lossscale.monitoring.summaries import write_summaries
 from tf_lossscale.monitoring.watcher import Watching
 from tf_lossscale.scaler import LossScaler
@@ -23,9 +20,9 @@ class ScaleLogs:
     # Keras 3 may then go on training while it draws the bar.
     async_safe = True
 
-    def __init__(self, scaler: LossScaler, check_stall: Callable[[], None]) -> None:
+    def __init__(self, scaler: LossScaler) -> None:
         super().__init__()
-        self._scaler, self._check_stall = scaler, check_stall
+        self._scaler = scaler
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         """Adds the two values."""
@@ -35,7 +32,7 @@ class ScaleLogs:
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         """Adds them to the epoch's logs, unless training has stalled."""
-        self._check_stall()
+        self._scaler._alarm.check()
         self.on_train_batch_end(0, logs)
 
 
@@ -48,7 +45,6 @@ class KerasMonitor(Watching):
 
     model: Any
     _writer: Any = None
-    _alarm: StallAlarm | None = None
 
     def on_train_begin(self, logs: Any = None) -> None:
         """Finds the scaler."""
@@ -62,24 +58,15 @@ class KerasMonitor(Watching):
                 "that is not tf_lossscale's wrapper. Call rewrite_model(model), compile with the "
                 "wrapper, or pass the scaler, as in LossScaleMonitor(scaler)."
             )
-        if isinstance(optimizer, KerasWrapper):
-            optimizer.refresh_protected()
         self._watcher = self._watch(scaler)
-        watches_wrapper = isinstance(optimizer, KerasWrapper) and optimizer.scaler is scaler
-        self._alarm = alarm_of(optimizer) if watches_wrapper else None
         if self._log_dir is not None:
             self._writer = tf.summary.create_file_writer(self._log_dir)
-
-    def _watches(self, scaler: LossScaler) -> bool:
-        return self._source is None or getattr(self._source, "scaler", self._source) is scaler
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         """Records the step, and acts on a stall."""
         self._watcher.after_step()
         self._add_to(logs)
         self._summarize()
-        if self._alarm is not None:
-            self._alarm.leave_to_monitor(self._watcher.latest)
         self._watcher.act_on_stall()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:

@@ -1,102 +1,121 @@
-"""A model's `train_step`, rewritten, where Keras's own training function calls it."""
+"""A model's `train_step`, rewritten, for whoever calls it."""
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
+import types
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale._tf.keras_models import KERAS_2_JIT_COMPILE
+from tf_lossscale._tf.keras_models import KERAS_2_JIT_COMPILE, PLAIN_STEP
+from tf_lossscale.adapters.keras_batch import Batch, log_nan_for_no_batch, state_of
+from tf_lossscale.adapters.keras_bypass import refuse_bypass
 from tf_lossscale.graph_rewrite.function import rewrite
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step.protection import protected_variables
-from tf_lossscale.step.replicas import local_replica
 
 _plain = tf.autograph.experimental.do_not_convert
+_tracing = contextvars.ContextVar[Any]("model", default=None)
 
 
-def _state_of(model: Any) -> list[Any]:
-    """The non-trainable weights that a skip holds back: neither counters nor metrics."""
-    of_metrics = {id(variable) for metric in model.metrics for variable in metric.variables}
-    return [
-        variable
-        for variable in protected_variables(model)
-        if tf.as_dtype(variable.dtype).is_floating and id(variable) not in of_metrics
-    ]
+def has_stand_in(model: Any) -> bool:
+    """Whether the model's `train_step` is one of ours."""
+    return hasattr(vars(model).get("train_step"), PLAIN_STEP)
+
+
+def plain_step(model: Any) -> Any:
+    """The model's `train_step` as the user wrote it."""
+    return getattr(model.train_step, PLAIN_STEP, model.train_step)
+
+
+def stand_in_for(model: Any, step: Callable[..., Any]) -> Any:
+    """`step` as a method that can take the place of the model's `train_step`."""
+
+    def train_step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return step(*args, **kwargs)
+
+    setattr(train_step, PLAIN_STEP, plain_step(model))
+    return types.MethodType(train_step, model)
 
 
 class ScaledStep:
-    """The step of one training function.
+    """Takes the place of a model's `train_step`, until the model is compiled again.
 
     Attributes:
-        stand_ins: What the model has to have for attributes while that function is made and run.
-        traced: Whether the function has come to the step.
+        stand_ins: What the model has to have for attributes while its training function runs.
+        traced: Whether anything has come to the step.
     """
 
     def __init__(
         self, keras: Any, model: Any, scaler: LossScaler, protect: Any, options: dict[str, Any]
     ) -> None:
-        self._train_step = model.train_step
-        self._strategy = model.distribute_strategy
-        with self._strategy.scope():
-            self._distributed = tf.distribute.has_strategy()
+        self._model, self._scaler, self._step = model, scaler, plain_step(model)
+        strategy = model.distribute_strategy
+        with strategy.scope():
+            self._distributed = distributed = tf.distribute.has_strategy()
         self.traced = False
-        self.stand_ins: dict[str, Any] = {"train_step": self._in_replica}
-        keras_3 = hasattr(keras, "ops")
-        # The logs have only a running mean, which one bad batch spoils for the whole epoch. Of
-        # Keras's own step it is known that `compute_loss` gives all that is differentiated.
-        knows_loss = getattr(self._train_step, "__func__", None) is keras.Model.train_step
-        self._compute_loss = model.compute_loss
-        self._losses: dict[int, Any] = {}
-        if knows_loss:
-            self.stand_ins["compute_loss"] = self._noting_loss
-
-        step, distributed = self._train_step, self._distributed
+        self.stand_ins: dict[str, Any] = {}
+        keras_3, step = hasattr(keras, "ops"), self._step
 
         def train_step(data: Any) -> Any:
-            logs = self._strategy.run(step, (data,)) if distributed else step(data)
-            return logs, self._take_losses()
+            return strategy.run(step, (data,)) if distributed else step(data)
 
         compiled = None
-        if self._distributed and not keras_3 and model.jit_compile:
+        if distributed and not keras_3 and model.jit_compile:
             # Keras 2 compiles each replica's part alone, where replicas cannot agree on a skip.
             self.stand_ins[KERAS_2_JIT_COMPILE] = False
-            compiled = self._strategy.num_replicas_in_sync == 1
-            if not compiled:
-                warnings.warn(
-                    "rewrite_model runs without jit_compile on several replicas, as Keras 3 does.",
-                    stacklevel=5,
-                )
+            compiled = strategy.num_replicas_in_sync == 1
+        self._leaves_out_xla = compiled is False
+
+        def protected() -> list[Any]:
+            return [*state_of(model, protected_variables(model)), *protected_variables(protect)]
+
+        # Keras 2 runs AutoGraph on a custom step, and Keras 3 does not.
+        function = _plain(train_step) if keras_3 else train_step
         self._rewritten = rewrite(
-            # Keras 2 runs AutoGraph on a custom step, and Keras 3 does not.
-            tf.function(
-                _plain(train_step) if keras_3 else train_step, jit_compile=compiled or None
-            ),
+            tf.function(function, jit_compile=compiled or None),
             scaler,
-            protect=lambda: [*_state_of(model), *protected_variables(protect)],
-            loss=(lambda result: result[1]) if knows_loss else None,
+            protect=protected,
             **options,
         )
+        refuse_bypass(keras.Model, model)
+        log_nan_for_no_batch(model, lambda: [scaler])
+        vars(model)["train_step"] = stand_in_for(model, self._in_replica)
 
-    def _noting_loss(self, *args: Any, **kwargs: Any) -> Any:
-        return self._note(self._compute_loss(*args, **kwargs))
-
-    @_plain
-    def _note(self, loss: Any) -> Any:
-        self._losses[local_replica()] = loss
-        return loss
-
-    @_plain
-    def _take_losses(self) -> list[Any]:
-        losses, self._losses = list(self._losses.values()), {}
-        return losses
+    def warn_of_xla(self) -> None:
+        """Warns if `fit` will not compile the step, though it was asked to."""
+        if self._leaves_out_xla:
+            warnings.warn(
+                "rewrite_model runs without jit_compile on several replicas, as Keras 3 does.",
+                stacklevel=4,
+            )
 
     @_plain
     def _in_replica(self, data: Any) -> Any:
         """Keras calls this in each replica, and the rewrite has to see them all at once."""
+        if _tracing.get() is self._model:  # A step that was set later calls the one it replaced.
+            return self._step(data)
         self.traced = True
-        if not self._distributed:
-            return self._rewritten(data)[0]
-        context = tf.distribute.get_replica_context()
-        return context.merge_call(lambda _, all_data: self._rewritten(all_data)[0], args=(data,))
+        if (
+            self._distributed
+            and tf.distribute.has_strategy()
+            and tf.distribute.get_replica_context()
+        ):
+            context = tf.distribute.get_replica_context()
+            return context.merge_call(lambda _, all_data: self._for_all(all_data), args=(data,))
+        return self._for_all(data)
+
+    def _for_all(self, data: Any) -> Any:
+        batch, token = Batch(self._model, [self._scaler]), _tracing.set(self._model)
+        try:
+            with batch.running():
+                logs = self._rewritten(data)
+        finally:
+            _tracing.reset(token)
+        in_scope = not self._distributed or tf.distribute.has_strategy()
+        with contextlib.nullcontext() if in_scope else self._model.distribute_strategy.scope():
+            return batch.logs(logs)

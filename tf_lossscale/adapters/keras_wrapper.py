@@ -12,12 +12,11 @@ import tensorflow as tf
 
 from tf_lossscale._tf.callers import is_making_estimator, model_at_work
 from tf_lossscale._tf.optimizers import is_built, is_legacy
-from tf_lossscale.adapters import keras_files
+from tf_lossscale.adapters import keras_files, keras_wrapped_step
 from tf_lossscale.adapters.wrapping import Wrapping
-from tf_lossscale.monitoring.stalls import StallAlarm
 from tf_lossscale.rules import Backoff, Static
 from tf_lossscale.scaler import LossScaler
-from tf_lossscale.step import engines, optimizers
+from tf_lossscale.step import engines, optimizers, servers
 from tf_lossscale.step.skipping import in_session
 
 _SCALER_OPTIONS = ("on_overflow", "on_non_finite_loss", "patience", "sum_across_workers")
@@ -118,6 +117,7 @@ class KerasWrapper:
                 "The Keras wrappers need eager execution or tf.function. In a TensorFlow 1 graph "
                 "use tf_lossscale.v1.rewrite_model_fn, v1.rewrite_graph or a LossScaler."
             )
+        servers.refuse_wrapper()
         standard = self._standardized(inner_optimizer)
         if standard is None:
             kind = type(inner_optimizer)
@@ -138,6 +138,7 @@ class KerasWrapper:
         self._tfls_name = name
         self._tfls_model: Any = None
         self._tfls_wrapping = Wrapping(scaler, protect, *self._calls)
+        keras_wrapped_step.look_for_models(self._keras.Model, KerasWrapper)
 
     def _standardized(self, optimizer: Any) -> Any:
         """The optimizer with the methods of Keras's base class; `None` if it is of a wrong kind."""
@@ -223,14 +224,13 @@ class KerasWrapper:
         return getattr(self.scaler.rule, "growth_interval", None)
 
     def refresh_protected(self) -> None:
-        """Takes note of protected variables that were set by hand since the last step."""
-        self._tfls_wrapping.last_good.refresh()
+        """Begins an eager step here, and not where its tape is opened, as far as `protect` goes."""
+        self.scaler._protection.take()
 
     def build(self, var_list: Sequence[Any]) -> None:
         """Creates the inner optimizer's slots."""
         if is_legacy(self._tfls_inner) or not is_built(self._tfls_inner):
             self._tfls_standard.build(var_list)
-        self._tfls_wrapping.last_good.build()
 
     def exclude_from_weight_decay(self, *args: Any, **kwargs: Any) -> None:
         """As on the inner optimizer."""
@@ -239,7 +239,7 @@ class KerasWrapper:
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """As on the inner optimizer. `fit` ends with this, so it also warns of a stall."""
         self._tfls_standard.finalize_variable_values(var_list)
-        self._tfls_wrapping.alarm.check()
+        self.scaler._alarm.check()
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Sets `variables`: the inner optimizer's, and then the scaler's if they are given."""
@@ -265,7 +265,6 @@ class KerasWrapper:
         if self._tfls_model is None:
             model = model_at_work(self._keras.Model)
             self._tfls_model = (lambda: None) if model is None else weakref.ref(model)
-            self._tfls_wrapping.last_good.model = self._tfls_model
 
     def _added_children(self) -> dict[str, Any]:
         return self._tfls_wrapping.children
@@ -277,8 +276,7 @@ class KerasWrapper:
                 "The Keras wrapper does not run in an Estimator. Compile the model with the plain "
                 "optimizer, and give the Estimator's model_fn to tf_lossscale.v1.rewrite_model_fn."
             )
-        keras, last_good = self._keras, self._tfls_wrapping.last_good
-        last_good.build()
+        keras = self._keras
         model = model_at_work(keras.Model)
         if model is None and self._tfls_model is not None:
             model = self._tfls_model()
@@ -290,7 +288,7 @@ class KerasWrapper:
             "rule": self.scaler.rule.to_config(),
             "sum_across_workers": add
             and _Serialized(keras.saving.serialize_keras_object(add), add),
-            "protect": keras_files.positions_of(last_good.protected, model),
+            "protect": keras_files.positions_of(self._tfls_wrapping.protected(), model),
             "name": self._tfls_name,
         }
 
@@ -323,8 +321,3 @@ class KerasWrapper:
             )
         # Horovod's subclass takes only keywords, and Keras 2's metaclass would not pass one on.
         return type.__call__(cls, inner_optimizer=inner, **config)
-
-
-def alarm_of(wrapper: KerasWrapper) -> StallAlarm:
-    """What warns of a stall under this wrapper."""
-    return wrapper._tfls_wrapping.alarm

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_lossscale._tf.keras_models import PLAIN_STEP
 from tf_lossscale._tf.noting import Noted, noting
 from tf_lossscale._tf.tracing import never_eager
 from tf_lossscale.diagnosis.narrowed import Narrowing
@@ -94,10 +95,11 @@ def trace(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
             "`diagnose` was called inside a graph. Call it outside `tf.function`, or for an "
             "Estimator use `tfls.v1.diagnose`."
         )
-    # `rewrite_model` leaves a model's `train_step` as it is, and keeps the scaler on the model.
+    # `rewrite_model` keeps the scaler on the model, and the user's step on its own `train_step`.
     owner = getattr(step, "__self__", None)
     scaler = getattr(owner, MODEL_SCALER, None)
     autocast = getattr(owner, MODEL_AUTOCAST, False)
+    step = getattr(step, PLAIN_STEP, step)
     args = _as_declared(step, args)
     compiled = getattr(owner, "jit_compile", False) is True
     if isinstance(step, Rewritten):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
+from tf_lossscale._tf.tapes import identity_with_gradient
 from tf_lossscale.gradients import stock
 
 
@@ -38,14 +39,12 @@ def _differentiate_through(
     the edges that this adds, since no value flows along them.
     """
 
-    @tf.custom_gradient
-    def link(*inputs: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list]]:
-        def gradient(*upstream: tf.Tensor) -> list:
-            return [None] * len(unscaled) + stock.backward(upstream, scale)
+    count = len(unscaled)
 
-        return list(inputs[: len(unscaled)]), gradient
+    def gradient(*upstream: tf.Tensor | None) -> list[tf.Tensor | None]:
+        return [*[None] * count, *stock.backward(upstream[:count], scale)]
 
-    return link(*unscaled, *copies)
+    return identity_with_gradient([*unscaled, *copies], gradient)[:count]
 
 
 def unscale(

@@ -71,7 +71,7 @@ def summarize(analysis: Analysis, names: dict[Value, str]) -> Plan:
         reason, passes = analysis.decisions[bit]
         if not passes or reason is Reason.STATE or bit in guarded:
             return reason.value
-        if bit in mended:
+        if bit in mended and not analysis.options.zero:
             return "stays finite: it is written between steps"
         zeroed = analysis.options.zero
         return "is written: gradients are zeroed" if zeroed else "is written: it is in no step"

@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_lossscale._tf.contexts import adding_ops, in_xla_context
+from tf_lossscale._tf.tapes import note_targets
 from tf_lossscale._tf.tracing import is_compiled_function, make_when_restored
 from tf_lossscale.config import as_rule
 from tf_lossscale.graph_rewrite import rewriter
@@ -22,7 +23,6 @@ from tf_lossscale.graph_rewrite.claiming import (
 from tf_lossscale.graph_rewrite.errors import refusal
 from tf_lossscale.graph_rewrite.plan import Plan, joined
 from tf_lossscale.graph_rewrite.rewriter import Listed, Warner
-from tf_lossscale.monitoring.stalls import StallAlarm
 from tf_lossscale.scaler import LossScaler
 
 _plain = tf.autograph.experimental.do_not_convert
@@ -70,7 +70,6 @@ class _Traces:
         self._source = source
         self.functions: dict[bool, Any] = {}
         self.plan: Plan | None = None
-        self.alarm: StallAlarm | None = None
         self.warn = Warner()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -196,10 +195,7 @@ class Rewritten(tf.Module):
         function, traces = self._function(), self._traces
         if tf.config.functions_run_eagerly():
             traces.warn(_NOT_EAGER.format(self.__name__))
-        result = function(*args, **kwargs)
-        traces.alarm = traces.alarm or StallAlarm(self.scaler)
-        traces.alarm.after_call()
-        return result
+        return function(*args, **kwargs)
 
     def get_concrete_function(self, *args: Any, **kwargs: Any) -> Any:
         """The rewritten graph for these arguments, as with a `tf.function`."""
@@ -242,7 +238,7 @@ def rewrite(
         protect: Variables that a skipped step restores, or a function that returns them. On a
             method, that function may take the instance.
         advance: Variables that a skipped step still writes, given in the same way.
-        loss: Picks the loss from `fn`'s result, so that a skip can be blamed on it.
+        loss: Picks the loss from `fn`'s result, if it is not what the step differentiates.
         autocast: Whether to run a float32 step's matrix products and convolutions in float16.
 
     Returns:
@@ -250,6 +246,7 @@ def rewrite(
         call raises `RewriteError` for a step that cannot be made safe.
     """
     rewriter.check_autocast(autocast)
+    note_targets()
     if fn is None:
         return functools.partial(
             rewrite, scaler=scaler, protect=protect, advance=advance, loss=loss, autocast=autocast

@@ -9,13 +9,12 @@ from typing import Any
 import tensorflow as tf
 
 from tf_lossscale._tf.graphs import graph_transforms
-from tf_lossscale._tf.tapes import on_eager_variable_gradient
+from tf_lossscale._tf.tapes import note_targets, on_eager_variable_gradient
 from tf_lossscale.graph_rewrite import rewriter
 from tf_lossscale.graph_rewrite.decide.analysis import Analysis
 from tf_lossscale.graph_rewrite.decide.refusals import IN_A_DATASET
 from tf_lossscale.graph_rewrite.errors import refusal
 from tf_lossscale.graph_rewrite.rewriter import Listed, Warner
-from tf_lossscale.monitoring.stalls import StallAlarm
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step.skipping import in_session
 
@@ -30,6 +29,11 @@ _UNAPPLIED = (
 _NO_PASS = (
     "The function {!r} writes weights in a float16 graph, but no backward pass was found in it, "
     "so the registered rewrite scaled nothing. If it trains, scale it with a `tfls.LossScaler`."
+)
+_IDLE = (
+    "The registered rewrite scaled nothing, as no training function was traced while it was on. A "
+    "`tf.function` that was traced before stays unscaled, and so does a model's `fit`: make the "
+    "function, or compile the model, anew. Or use `tfls.rewrite`."
 )
 _EAGER = (
     "Functions are running eagerly, so no graph is traced and the registered rewrite scales "
@@ -46,10 +50,20 @@ _SESSION = (
 )
 
 
+def _can_read() -> bool:
+    return bool(tf.executing_eagerly()) and not in_session()
+
+
 def _install() -> None:
+    note_targets()
     if _transform not in graph_transforms():
         # First, so that other passes see the ops that this one adds.
         graph_transforms().insert(0, _transform)
+
+
+def is_enabled() -> bool:
+    """Whether `enable_graph_rewrite` is in force."""
+    return _enabled is not None
 
 
 def claim(graph: Any, rewrite: Callable[[Any], None]) -> None:
@@ -99,12 +113,13 @@ class Registration:
         self._listed = listed
         self._previous = previous
         self._warn = Warner()
-        self._alarm = StallAlarm(scaler)
+        self._is_idle, self._steps = True, scaler.report().steps if _can_read() else None
 
     def __enter__(self) -> LossScaler:
         return self.scaler
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, error: type[BaseException] | None, *_: Any) -> None:
+        self._is_idle &= error is None
         _put_in_force(self._previous)
 
     def _check(self) -> None:
@@ -113,6 +128,14 @@ class Registration:
             self._warn(_EAGER)
         if in_session():
             self._warn(_SESSION)
+
+    def _end(self) -> None:
+        """Warns of a stall, or if nothing was scaled and no other warning has said why."""
+        if not _can_read():
+            return
+        self.scaler._alarm.check()
+        if self._is_idle and not self._warn.given and self.scaler.report().steps == self._steps:
+            self._warn(_IDLE)
 
     def _rewrite(self, graph: Any) -> None:
         """Rewrites a graph if it trains something."""
@@ -134,6 +157,7 @@ class Registration:
         if analysis.needs_edit:
             if in_replica:
                 raise refusal(None, rewriter.IN_ONE_REPLICA)
+            self._is_idle = False
             rewriter.apply(analysis, self.scaler, self._warn, autocast=self._autocast)
 
     def _warn_of_what_stays_unscaled(self, analysis: Analysis) -> None:
@@ -155,8 +179,8 @@ def _put_in_force(registration: Registration | None) -> None:
     )
     for one in filter(None, (ended, registration)):
         one._check()
-    if ended is not None and not in_session():
-        ended._alarm.check()
+    if ended is not None and ended is not getattr(registration, "_previous", None):
+        ended._end()
 
 
 def enable_graph_rewrite(

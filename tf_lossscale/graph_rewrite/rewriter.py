@@ -44,12 +44,12 @@ class Warner:
     """Gives each warning once, however often a step is traced."""
 
     def __init__(self) -> None:
-        self._given: set[str] = set()
+        self.given: set[str] = set()
 
     def __call__(self, message: str, kind: str | None = None) -> None:
         """Warns, unless the message, or one of the same `kind`, was given before."""
-        if (kind or message) not in self._given:
-            self._given.add(kind or message)
+        if (kind or message) not in self.given:
+            self.given.add(kind or message)
             warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 

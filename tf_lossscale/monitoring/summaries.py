@@ -21,7 +21,7 @@ def summary_values(
     Headroom is how many more times the latest step's scaled gradients could have doubled in
     float16. A non-finite amax is left out, as is the headroom of a zero one.
     """
-    values = fetch(scaler.state, session)
+    values = fetch(scaler, session)
     scalars = {
         "loss_scale/scale": values["scale"],
         "loss_scale/skipped_steps": float(values["skipped_steps"]),

@@ -36,7 +36,7 @@ class TraceWriter:
 
     def write(self, scaler: LossScaler, session: Any = None) -> None:
         """Adds a row for the latest step, unless it has one. Call it outside `tf.function`."""
-        values = fetch(scaler.state, session)
+        values = fetch(scaler, session)
         step = int(values["steps"])
         if step in (0, self._last_step):
             return

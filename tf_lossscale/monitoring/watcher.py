@@ -79,11 +79,13 @@ class Watcher:
         self._first = self.latest = scaler.report(session)
         self._summarized = self._first.steps
         self._warned = False
+        scaler._alarm.leave_to_monitor(self.latest)
 
     def after_step(self, session: Any = None) -> Report:
         """Reads the scaler. A stall is left to `act_on_stall`, so that records come first."""
         before, report = self.latest, self.scaler.report(session)
         self.latest = report
+        self.scaler._alarm.leave_to_monitor(report)
         if self._trace is not None and report.steps != before.steps:
             self._trace.write(self.scaler, session)
         # Only the 1st, 2nd, 4th, 8th... skip of a run is logged, so a long stall is no flood.

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_lossscale._tf.handles import handle_of, stored_dtype
-from tf_lossscale._tf.ops import add_control_inputs
-from tf_lossscale.step.replicas import refuse_unsafe
+from tf_lossscale._tf.ops import add_control_inputs, set_input
+from tf_lossscale._tf.traces import at_end_of_trace, number_of
+from tf_lossscale._tf.writes import written_by
 
 
 def _read(handle: tf.Tensor, dtype: tf.DType, after: Iterable[tf.Operation]) -> tf.Tensor:
@@ -39,8 +40,27 @@ class Kept(NamedTuple):
     @classmethod
     def of(cls, variable: Any) -> Kept:
         """A plain variable as it is now."""
-        refuse_unsafe(tf.distribute.get_strategy(), variable.device)
         return cls.read(handle_of(variable), stored_dtype(variable))
+
+    @classmethod
+    def since(cls, variable: Any, version: int) -> Kept:
+        """A plain variable as it was when the function being traced had this `version`."""
+        now = cls.of(variable)
+        value, graph = tf.identity(now.value), now.value.graph
+        handle, made = now.value.op.inputs[0], range(version + 1, graph.version)
+
+        def read_earlier() -> None:
+            writes = [op for op in handle.consumers() if number_of(op) in made and written_by(op)]
+            if writes:
+                first = min(writes, key=number_of)
+                with tf.device(now.value.device):
+                    earlier = cls.read(handle, value.dtype, first.control_inputs).value
+                add_control_inputs(first, [earlier.op])
+                set_input(value.op, 0, earlier)
+
+        # Any sooner, TensorFlow would put the new read after the writes, as it was made later.
+        at_end_of_trace(graph, read_earlier)
+        return cls(now.handle, value)
 
     @classmethod
     def read(cls, handle: tf.Tensor, dtype: tf.DType, after: Iterable[tf.Operation] = ()) -> Kept:

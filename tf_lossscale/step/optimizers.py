@@ -61,6 +61,12 @@ def apply(optimizer: Any, grads: Sequence[Any], variables: Sequence[Any]) -> Any
     return optimizer.apply_gradients(pairs)
 
 
+def variables_of(optimizer: Any) -> list[Any]:
+    """An optimizer's own variables, as far as it lists them."""
+    variables = getattr(optimizer, "variables", [])
+    return list(variables() if callable(variables) else variables)
+
+
 def global_step_of(optimizer: Any) -> tf.Variable | None:
     """The graph's global step, if an Estimator has made it this optimizer's counter."""
     if not in_session():

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import threading
-import weakref
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from tf_lossscale._tf.tapes import (
-    tape_is_recording,
-)
-from tf_lossscale.gradients.stats import GradientStats
+#: The name scope of scaling and unscaling, by which a scaled graph is known.
+SCALING_SCOPE = "tfls_scaling"
+#: Within it, those of the check of a loss, of its product with the scale, and of unscaling.
+LOSS_SCOPE, SCALED_SCOPE, UNSCALED_SCOPE = "tfls_loss", "tfls_scaled", "tfls_unscaled"
 
 SMALLEST_FLOAT16_SCALE = 2.0**-14
 LARGEST_FLOAT16_SCALE = 2.0**15
@@ -31,14 +30,25 @@ def was_read(scale: tf.Tensor) -> bool:
     return hasattr(scale, _READ)
 
 
-def representable(scale: tf.Tensor, dtypes: Iterable[tf.DType]) -> tf.Tensor:
-    """The float32 nearest to `scale` that seeds of all these types hold exactly."""
-    dtypes = set(dtypes)
+def _limits(dtypes: Collection[tf.DType]) -> tuple[float, float, int]:
+    """The range of scales that seeds of these types hold, and the bits of float32 they lack."""
+    low, high, dropped_bits = 0.0, _LARGEST_BFLOAT16_SCALE, 0
     if tf.float16 in dtypes:
-        scale = tf.clip_by_value(scale, SMALLEST_FLOAT16_SCALE, LARGEST_FLOAT16_SCALE)
-    if tf.bfloat16 in dtypes:
-        return _rounded(tf.minimum(scale, _LARGEST_BFLOAT16_SCALE), dropped_bits=16)
-    return _rounded(scale, dropped_bits=13) if tf.float16 in dtypes else scale
+        low, high, dropped_bits = SMALLEST_FLOAT16_SCALE, LARGEST_FLOAT16_SCALE, 13
+    return low, high, 16 if tf.bfloat16 in dtypes else dropped_bits
+
+
+def representable(scale: tf.Tensor, dtypes: Collection[tf.DType]) -> tf.Tensor:
+    """The float32 nearest to `scale` that seeds of all these types hold exactly."""
+    low, high, dropped_bits = _limits(dtypes)
+    return _rounded(tf.clip_by_value(scale, low, high), dropped_bits) if dropped_bits else scale
+
+
+def nearest_representable(scale: float, dtypes: Collection[tf.DType]) -> float:
+    """`representable`, for a plain number."""
+    low, high, dropped_bits = _limits(dtypes)
+    bits = np.float32(min(max(scale, low), high)).view(np.int32) + (1 << dropped_bits >> 1)
+    return float(np.int32(bits & -(1 << dropped_bits)).view(np.float32)) if dropped_bits else scale
 
 
 def _rounded(scale: tf.Tensor, dropped_bits: int) -> tf.Tensor:
@@ -49,31 +59,6 @@ def _rounded(scale: tf.Tensor, dropped_bits: int) -> tf.Tensor:
 
 def is_finite(loss: Any) -> tf.Tensor:
     """Whether every value in a nest of losses is finite."""
-    parts = [tf.reduce_all(tf.math.is_finite(part)) for part in tf.nest.flatten(loss)]
-    return parts[0] if len(parts) == 1 else tf.reduce_all(parts)
-
-
-class _InnerOverflow(threading.local):
-    """Remembers an overflow in a gradient taken under another tape, as for a gradient penalty.
-
-    Such a gradient goes into the next loss, whose NaN is then the scale's fault after all.
-    """
-
-    def __init__(self) -> None:
-        self._by_graph: weakref.WeakKeyDictionary[tf.Graph, tf.Tensor] = weakref.WeakKeyDictionary()
-
-    def account_for(self, stats: GradientStats) -> GradientStats:
-        graph = tf.compat.v1.get_default_graph()
-        earlier = self._by_graph.pop(graph, None)
-        if earlier is not None:
-            stats = stats._replace(loss_finite=stats.loss_finite | (earlier & ~stats.finite))
-        if tape_is_recording():
-            overflow = ~stats.finite & stats.loss_finite
-            self._by_graph[graph] = overflow if earlier is None else overflow | earlier
-        return stats
-
-    def forget(self) -> None:
-        self._by_graph.pop(tf.compat.v1.get_default_graph(), None)
-
-
-inner_overflow = _InnerOverflow()
+    with tf.name_scope(LOSS_SCOPE):
+        parts = [tf.reduce_all(tf.math.is_finite(part)) for part in tf.nest.flatten(loss)]
+        return parts[0] if len(parts) == 1 else tf.reduce_all(parts)

@@ -5,8 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-import math
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +15,8 @@ from tf_lossscale._tf.control_flow import v1_cond
 from tf_lossscale.gradients import backend, fused
 from tf_lossscale.gradients.measure import check_gradients
 from tf_lossscale.gradients.stats import GradientStats
-from tf_lossscale.step.replicas import Findings, Replicas, load_of
+from tf_lossscale.step.kept import Kept
+from tf_lossscale.step.replicas import Findings, Replicas, load_of, own_copy
 
 EARLIER_GRADIENT = "(an earlier gradient)"
 _VOUCHER = "_tfls_measured_by"
@@ -32,52 +31,8 @@ class ReplicaStep:
     grads: list[Any]
     apply: Callable[[list[Any]], Any]
     on_skip: Callable[[], Any]
-
-
-class Unrecorded:
-    """Whether all steps since the last update were applied.
-
-    `apply(update=False)` may skip for a reason that the stats lack, such as a gradient that
-    clipping spoilt. The update that follows has to count that as an overflow. Within a function
-    the verdict goes along an edge, where no other thread or worker can take it. Any other update
-    learns of it from `update.announce_skip`.
-    """
-
-    def __init__(self) -> None:
-        self._by_graph: weakref.WeakKeyDictionary[tf.Graph, tf.Tensor] = weakref.WeakKeyDictionary()
-        self._outside_functions = False
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Unrecorded, ()
-
-    @property
-    def expected(self) -> bool:
-        """Whether some step has left the counting to a later update."""
-        return self._outside_functions or bool(self._by_graph)
-
-    def note(self, applied: tf.Tensor) -> None:
-        """Adds a step's verdict."""
-        # A Session may well run the update without this step.
-        if tf.executing_eagerly() or in_session():
-            self._outside_functions = True
-            return
-        graph = tf.compat.v1.get_default_graph()
-        earlier = self._by_graph.get(graph)
-        self._by_graph[graph] = applied if earlier is None else applied & earlier
-
-    def account_for(self, stats: GradientStats, state: Any) -> GradientStats:
-        """`stats`, with an entry more that is infinite if they alone would hide a skip."""
-        applied = self._by_graph.pop(tf.compat.v1.get_default_graph(), None)
-        if applied is None or self.expected:
-            # In this order, another worker's skip between the reads cannot pass for a notice.
-            with tf.control_dependencies([stats.finite]):
-                last_skip = state.last_skip_step.read_value()
-            with tf.control_dependencies([last_skip]):
-                quiet = tf.not_equal(last_skip, state.steps.read_value() + 1)
-            applied = quiet if applied is None else applied & quiet
-        hidden = tf.where(stats.finite & ~applied, math.inf, 0.0)
-        per_tensor = tf.concat([stats.per_tensor_amax, [hidden]], 0)
-        return GradientStats.from_per_tensor_amax(per_tensor, stats.loss_finite, stats.scale)
+    #: Gives the variables that `apply` writes, as far as they are known.
+    written: Callable[[], Sequence[Any]] = list
 
 
 def in_session() -> bool:
@@ -112,6 +67,11 @@ def variable_name(variable: Any) -> str:
     return str(getattr(variable, "path", None) or variable.name).removesuffix(":0")
 
 
+def is_floating(variable: Any) -> bool:
+    """Whether a variable of TensorFlow's or Keras's can hold inf or NaN."""
+    return bool(tf.as_dtype(variable.dtype).is_floating)
+
+
 def unique_names(names: Sequence[str]) -> list[str]:
     """Tells equal names apart by position, as eager variables are all called "Variable"."""
     counts = collections.Counter(names)
@@ -122,17 +82,19 @@ def vouch(grads: Any, stats: GradientStats) -> None:
     """Marks these very tensors as the ones that `stats` measured, to spare a second check."""
     for position, grad in enumerate(tf.nest.flatten(grads)):
         if grad is not None:
-            setattr(values_of(grad), _VOUCHER, (stats.per_tensor_amax, position))
+            setattr(values_of(grad), _VOUCHER, (stats, position))
 
 
-def is_unscaled(grad: Any) -> bool:
-    """Whether this very gradient came out of unscaling."""
-    return hasattr(values_of(grad), _VOUCHER)
+def measured_by(grad: Any) -> GradientStats | None:
+    """What unscaling found, if this very gradient came out of it."""
+    return getattr(values_of(grad), _VOUCHER, (None, None))[0]
 
 
 def _is_vouched(grad: Any, position: int, stats: GradientStats) -> bool:
-    measured_by, at = getattr(values_of(grad), _VOUCHER, (None, None))
-    return grad is None or (measured_by is stats.per_tensor_amax and at == position)
+    if grad is None or not hasattr(values_of(grad), _VOUCHER):
+        return grad is None
+    found, at = getattr(values_of(grad), _VOUCHER)
+    return at == position and found.per_tensor_amax is stats.per_tensor_amax
 
 
 def examine(grads: list[Any], stats: GradientStats) -> Findings:
@@ -259,8 +221,16 @@ def run_or_skip(
     def skipped() -> tf.Tensor:
         return after([replicas.run(lambda step: after(step.on_skip())), once_on_skip()])
 
-    if not zero:
-        return cond(finite, applied, skipped)
-    ran = replicas.run(lambda step: after(step.apply(zero_unless(finite, step.grads))))
-    with tf.control_dependencies(ran):
-        return cond(finite, lambda: after([]), skipped)
+    def on_zeros(step: ReplicaStep) -> tf.Tensor:
+        """An update that divides by the norm of its gradient makes NaN of zeros."""
+        kept = [Kept.of(own_copy(one)) for one in step.written() if is_floating(one)]
+        with tf.control_dependencies([one.value for one in kept] if in_session() else []):
+            ran = after(step.apply([map_values(tf.zeros_like, grad) for grad in step.grads]))
+        with tf.control_dependencies([ran]):
+            return after([one.put_back(False, or_spoilt=True) for one in kept])
+
+    def zeroed() -> tf.Tensor:
+        with tf.control_dependencies(replicas.run(on_zeros)):
+            return skipped()
+
+    return cond(finite, applied, zeroed if zero else skipped)

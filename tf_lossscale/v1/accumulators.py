@@ -18,8 +18,11 @@ from tf_lossscale._tf.control_flow import in_v1_loop
 from tf_lossscale._tf.handles import handle_of
 from tf_lossscale._tf.ops import add_control_inputs, set_control_inputs, set_input
 from tf_lossscale._tf.writes import written_by
+from tf_lossscale.adapters.wrapping import Wrapping
+from tf_lossscale.step import skipping
+from tf_lossscale.step.graphs import ancestors
+from tf_lossscale.step.replicas import as_one_of
 from tf_lossscale.step.skipping import values_of, zero_unless
-from tf_lossscale.v1.graphs import ancestors
 
 _PUSH, _TAKE = "AccumulatorApplyGradient", "AccumulatorTakeGradient"
 
@@ -96,6 +99,25 @@ class Accumulators:
         ops = self.pushes[0].graph.get_operations() if self.pushes else ()
         enqueues = (op for op in ops if op.type.startswith("QueueEnqueueMany"))
         return next((op for op in enqueues if not ancestors([op]).isdisjoint(self._takes)), None)
+
+
+def skip_under_wrapper(
+    wrapping: Wrapping, grads: list[Any], variables: list[Any], built: Any, global_step: Any
+) -> None:
+    """Adds the verdict on a worker's `grads` to what a `SyncReplicasOptimizer` has `built`."""
+    built = getattr(built, "op", built)
+    found = Accumulators([built])
+    grads = skipping.match(grads, variables)
+    device = next(values_of(grad).device for grad in grads if grad is not None)
+    # The chief's update is built on a server's device, and the gradients must not go there.
+    with tf.device(None), tf.device(device):
+        findings = skipping.examine(grads, wrapping.handover.finish(grads, variables))
+        stats = as_one_of(found.terms, findings).stats
+        if stats.per_tensor_amax.shape == [len(grads)]:
+            skipping.vouch(grads, stats)
+        applied = wrapping.apply(None, grads, variables, stats, lambda _: None)
+        update = found.token_enqueue() or built
+        found.skip_unless(applied, update, global_step, wrapping.scaler.on_overflow)
 
 
 def _count_behind(tensor: tf.Tensor) -> Any:

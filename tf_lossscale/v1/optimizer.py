@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_lossscale._tf.checkpoints import AddsToCheckpoint
-from tf_lossscale.adapters.wrapping import Wrapping, refuse_cross_replica
+from tf_lossscale.adapters.wrapping import Wrapping, refuse_context
 from tf_lossscale.config import as_rule
 from tf_lossscale.scaler import LossScaler, check_options, options_in_repr
 from tf_lossscale.step import engines, optimizers, servers
@@ -18,7 +18,6 @@ from tf_lossscale.step.skipping import in_session
 from tf_lossscale.v1 import accumulators
 from tf_lossscale.v1.global_step import StepCounter
 from tf_lossscale.v1.saving import allow_fresh_scaler_by_default
-from tf_lossscale.v1.session_wrapping import SessionWrapping
 
 _v1 = tf.compat.v1
 _SYNC_REPLICAS_MEMBERS = (
@@ -109,19 +108,21 @@ class LossScaleOptimizer(AddsToCheckpoint, tf.compat.v1.train.Optimizer):
         return getattr(self.inner_optimizer, name)
 
     @property
-    def _wrapping(self) -> Any:
+    def _wrapping(self) -> Wrapping:
         with tf.init_scope():
             if not in_session():
                 servers.refuse_wrapper()
-                if self._outside_sessions is None:
-                    scaler, call = LossScaler(self._rule, **self._options), "compute_gradients"
-                    self._outside_sessions = Wrapping(scaler, self._protect, call, call)
+                self._outside_sessions = self._outside_sessions or self._new_wrapping()
                 return self._outside_sessions
             made = _v1.get_collection_ref(self._key)
             if not made:
-                made.append(SessionWrapping(LossScaler(self._rule, **self._options), self._protect))
+                made.append(self._new_wrapping())
                 allow_fresh_scaler_by_default(_v1.get_default_graph())
-            return made[0]
+            return made[0]  # type: ignore[no-any-return]
+
+    def _new_wrapping(self) -> Wrapping:
+        scaler, call = LossScaler(self._rule, **self._options), "compute_gradients"
+        return Wrapping(scaler, self._protect, call, call)
 
     @property
     def scaler(self) -> LossScaler:
@@ -149,7 +150,7 @@ class LossScaleOptimizer(AddsToCheckpoint, tf.compat.v1.train.Optimizer):
         **kwargs: Any,
     ) -> Any:
         """Applies or skips, and updates the scale. `global_step` advances either way."""
-        refuse_cross_replica()
+        refuse_context()
         wrapping, pairs = self._wrapping, list(grads_and_vars)
         if not pairs:
             raise ValueError("No variables provided: expected pairs of gradients and variables.")
@@ -163,13 +164,13 @@ class LossScaleOptimizer(AddsToCheckpoint, tf.compat.v1.train.Optimizer):
 
         if isinstance(inner, _v1.train.SyncReplicasOptimizer):
             train_op = update(grads)
-            wrapping.skip_in_accumulators(grads, variables, train_op, global_step)
+            accumulators.skip_under_wrapper(wrapping, grads, variables, train_op, global_step)
             return train_op
         if in_session() and any(accumulators.pushed(grad) is not None for grad in grads):
             # A SyncReplicasOptimizer is around us, and this is the chief's update.
             train_op = tf.group(update(grads), name=name or self.get_name())
             own = list(map(accumulators.pushed, grads))
-            wrapping.skip_in_accumulators(own, variables, train_op, global_step)
+            accumulators.skip_under_wrapper(wrapping, own, variables, train_op, global_step)
             return train_op
 
         def apply(checked: list[Any]) -> Any:
@@ -182,6 +183,7 @@ class LossScaleOptimizer(AddsToCheckpoint, tf.compat.v1.train.Optimizer):
             return self._counter.after_skip(lambda: update(grads), global_step)
 
         applied = wrapping.apply(
+            inner,
             grads,
             variables,
             wrapping.handover.finish(grads, variables),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from typing import Any
 
 import tensorflow as tf
@@ -17,17 +16,13 @@ from tf_lossscale.graph_rewrite.edit.editor import current
 from tf_lossscale.graph_rewrite.errors import refusal
 from tf_lossscale.graph_rewrite.plan import Plan
 from tf_lossscale.scaler import LossScaler
+from tf_lossscale.step import model_state
+from tf_lossscale.step.graphs import ancestors
 from tf_lossscale.v1.accumulators import Accumulators, step_in_tokens
-from tf_lossscale.v1.graphs import ancestors
 
 _NO_VERDICT_TO_PUSH = (
     "the gradients for SyncReplicasOptimizer come from steps that are complete in themselves, so "
     "no one verdict is about them. Compute them outside any loop that also trains."
-)
-_OUTSIDE = (
-    "The train op does not run {} of the graph's UPDATE_OPS, such as {!r}. If you run them beside "
-    "it, a bad batch can leave inf or NaN in what they write. Make them part of the step: give "
-    "`tf.group(train_op, *update_ops)` as the train op."
 )
 
 
@@ -57,7 +52,7 @@ def rewrite_graph(
     Args:
         train_op: The op or tensor that runs one training step.
         rule: A rule, a preset's name or a number; or a `LossScaler` of this graph.
-        loss: The loss tensor, so that a skip can be blamed on it.
+        loss: The loss tensor, if it is not what the step differentiates.
         protect: Variables that a skipped step restores, or a function that returns them.
         advance: Variables that a skipped step still writes, given in the same way.
         autocast: Whether to run the step's matrix products and convolutions in float16.
@@ -104,7 +99,7 @@ def rewrite_graph(
         if end_of_round and not analysis.root.owned:
             raise refusal(op, _NO_VERDICT_TO_PUSH)
         scaler = rule if isinstance(rule, LossScaler) else LossScaler(rule, **options)
-    _warn_of_updates_outside(op)
+    _keep_updates_outside_finite(op)
     calls_before = {node.op: node for node in analysis.root.body.calls}
     plan, (finals, applied) = rewriter.apply(
         analysis, scaler, rewriter.Warner(), losses, [op], autocast=autocast
@@ -129,9 +124,10 @@ def rewrite_graph(
     return RewrittenGraph(done, scaler, plan)
 
 
-def _warn_of_updates_outside(step: tf.Operation) -> None:
+def _keep_updates_outside_finite(step: tf.Operation) -> None:
+    """`UPDATE_OPS` that are run beside the train op get no verdict, so they check themselves."""
     listed = step.graph.get_collection(tf.compat.v1.GraphKeys.UPDATE_OPS)
-    inside = ancestors([step]) if listed else set()
-    outside = [op for update in listed if (op := getattr(update, "op", update)) not in inside]
-    if outside:
-        warnings.warn(_OUTSIDE.format(len(outside), outside[0].name), RuntimeWarning, stacklevel=3)
+    if listed:
+        outside = ancestors(getattr(update, "op", update) for update in listed) - ancestors([step])
+        with adding_ops(step.graph, xla=False):
+            model_state.keep_finite(step.graph, outside)

@@ -12,9 +12,9 @@ import tensorflow as tf
 from tf_lossscale._tf.estimators import save_also
 from tf_lossscale._tf.graphs import watch_collection
 from tf_lossscale.scaler import LossScaler, scalers_in
+from tf_lossscale.step.graphs import ancestors
 from tf_lossscale.step.replicas import copies_of
 from tf_lossscale.step.skipping import variable_name
-from tf_lossscale.v1.graphs import ancestors
 
 _logger = logging.getLogger("tf_lossscale")
 _MARK = "_tfls_allows_fresh_scaler"

@@ -17,7 +17,7 @@ from tf_lossscale.graph_rewrite.decide.frames import Frame, Framing
 from tf_lossscale.graph_rewrite.decide.guarding import Guarding
 from tf_lossscale.graph_rewrite.decide.holding import Decision, Reason, decide_holding
 from tf_lossscale.graph_rewrite.decide.lineage import Lineage
-from tf_lossscale.graph_rewrite.decide.steps import settle_steps
+from tf_lossscale.graph_rewrite.decide.steps import settle_steps, shared_by_rounds
 from tf_lossscale.graph_rewrite.errors import refusal
 from tf_lossscale.graph_rewrite.find.regions import Region
 from tf_lossscale.graph_rewrite.view.graph import Body, Library, Node, Value
@@ -72,9 +72,11 @@ class Analysis:
         self.dataset_loop = refusals.dataset_with_a_pass(self.library, self.framing, self._nodes)
         if self.dataset_loop is not None and options.explicit:
             raise refusal(self.dataset_loop.traced, refusals.IN_A_DATASET)
-        self.flow = Flow(self.framing.fill(self.root), self.library, self.framing)
-        self.lineage = Lineage(self.flow, in_session=not graph.building_function)
-        self.scaled = self._passes_to_scale()
+        self._follow()
+        self.framing.apart = shared_by_rounds(self.root, self.flow, self.lineage, self.scaled)
+        if self.framing.apart:
+            self.root = Frame(body, self.root.name, xla, variables)
+            self._follow()
         self.decisions: dict[int, Decision] = {}
         if self.root.spans and (self.scaled or options.explicit):
             refusals.check_not_scaled(self.root, self._nodes, options.explicit)
@@ -87,6 +89,11 @@ class Analysis:
     def needs_edit(self) -> bool:
         """Whether there is a pass to scale, or state to keep finite around finished steps."""
         return bool(self.scaled or self.root.guards)
+
+    def _follow(self) -> None:
+        self.flow = Flow(self.framing.fill(self.root), self.library, self.framing)
+        self.lineage = Lineage(self.flow, in_session=not self.root.body.graph.building_function)
+        self.scaled = self._passes_to_scale()
 
     def _is_ours_to_read(self, node: Node) -> bool:
         names = node.call.bodies if node.call else ()

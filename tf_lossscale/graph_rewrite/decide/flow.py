@@ -178,7 +178,8 @@ class _Run:
     def _note(self, region: Region) -> None:
         own = [seed.node for seed in region.seeds if seed.node.backward]
         self._region_of.update(dict.fromkeys([*own, *region.nodes], region))
-        self._starts.add(region.first)
+        # The first op may be for a gradient that nothing uses, such as a constant factor's.
+        self._starts.add(next((n for n in region.nodes if n in self._body.live), region.first))
         for value, exit_ in region.exits.items():
             if exit_.is_given:
                 self._given.update(dict.fromkeys(exit_.readers, self._gradient(region, value)))

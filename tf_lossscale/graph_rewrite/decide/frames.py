@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Iterator, Mapping
 
 from tf_lossscale._tf.functions import copy_function_graph, must_compile, traced_ops
@@ -28,6 +29,7 @@ class Guard:
         writes: The ops that write the variable.
         early: Whether the variable is copied, since some write comes before the verdict.
         mends: Whether it only keeps the variable finite: from the copy, or else at each write.
+        on_zeros: Whether it mends an update that a skipped step makes from zeroed gradients.
     """
 
     handle: Value
@@ -35,6 +37,7 @@ class Guard:
     writes: list[Node]
     early: bool
     mends: bool = False
+    on_zeros: bool = False
 
 
 @dataclasses.dataclass(eq=False)
@@ -52,6 +55,9 @@ class Frame:
         guards: The variables to look after on a skipped step.
         written: For each op that writes variables, all that it writes.
         zeroed_together: Passes whose gradients are all zeroed when one of them overflows.
+        rounds: If a Python loop repeats the step, a frame for each time, which are edited in
+            place of this one.
+        extent: The positions of the ops that a round is about.
     """
 
     body: Body
@@ -67,6 +73,12 @@ class Frame:
     guards: dict[Variable, Guard] = dataclasses.field(default_factory=dict)
     written: dict[Node, set[Variable]] = dataclasses.field(default_factory=dict)
     zeroed_together: list[Passes] = dataclasses.field(default_factory=list)
+    rounds: list[Frame] = dataclasses.field(default_factory=list)
+    extent: range = range(sys.maxsize)
+
+    def round_of(self, node: Node) -> Frame:
+        """The frame that looks after one of this graph's ops."""
+        return next((one for one in self.rounds if node.position in one.extent), self)
 
     def below(self, node: Node) -> list[Frame]:
         """The frames of one call."""
@@ -82,8 +94,8 @@ class Frame:
         return sites
 
     def walk(self) -> Iterator[Frame]:
-        """This frame and all below it, each once."""
-        yield self
+        """This frame, or else its rounds, and all below it, each once."""
+        yield from self.rounds or [self]
         for frame in self.call_sites:
             yield from frame.walk()
 
@@ -109,11 +121,16 @@ def dataset_loop_body(library: Library, node: Node) -> Iterator[Node]:
 
 
 class Framing:
-    """Builds frames. With `skip_finished`, functions that are rewritten already are left alone."""
+    """Builds frames. With `skip_finished`, functions that are rewritten already are left alone.
+
+    Attributes:
+        apart: The functions that get a frame for each call.
+    """
 
     def __init__(self, library: Library, *, skip_finished: bool) -> None:
         self._library = library
         self._skip_finished = skip_finished
+        self.apart: set[str] = set()
         self._finished: dict[str, bool] = {}
         self._holds_backward: dict[str, bool] = {}
 
@@ -158,7 +175,7 @@ class Framing:
                     children.append(None)
                     continue
                 inner = self._is_differentiated(frame, node, arguments)
-                use = name, node.call, arguments, inner
+                use = name, node if name in self.apart else node.call, arguments, inner
                 if use not in made:
                     made[use] = self._child(frame, name, arguments, inner)
                 children.append(made[use])

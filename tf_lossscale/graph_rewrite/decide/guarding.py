@@ -8,7 +8,7 @@ from tf_lossscale.graph_rewrite.decide.flow import Flow
 from tf_lossscale.graph_rewrite.decide.frames import Frame, Guard, Passes
 from tf_lossscale.graph_rewrite.decide.holding import Decision, Reason
 from tf_lossscale.graph_rewrite.decide.passing import Passing
-from tf_lossscale.graph_rewrite.view.graph import Node, reach
+from tf_lossscale.graph_rewrite.view.graph import Node, Value, reach
 from tf_lossscale.graph_rewrite.view.masks import disjoint, union
 from tf_lossscale.graph_rewrite.view.variables import Variable
 
@@ -35,6 +35,10 @@ class Guarding:
 
     def place(self, frame: Frame, variables: Collection[Variable] | None = None) -> None:
         """Guards these variables, or all, in a frame and below."""
+        for part in frame.rounds or [frame]:
+            self._place(part, variables)
+
+    def _place(self, frame: Frame, variables: Collection[Variable] | None) -> None:
         writes = self._flow.by_frame.get(frame, {})
         for variable, nodes in writes.items():
             for node in nodes:
@@ -45,8 +49,7 @@ class Guarding:
         delegated = {child: self._delegated(frame, child, masks) for child in frame.call_sites}
         for child, handed_down in delegated.items():
             self.place(child, handed_down)
-        if self._zero:
-            masks = self._zero_instead(frame, masks)
+        on_zeros = self._zero_instead(frame, masks) if self._zero else set()
         handles = {variable: handle for handle, variable in frame.variables.items()}
         for variable, mask in masks.items():
             reason, passes_anywhere = self._decision(variable)
@@ -58,11 +61,21 @@ class Guarding:
                 for node in writes[variable]
                 if not self._is_covered(frame, node, variable, delegated)
             ]
-            if bare and (mask or mends):
+            if variable in on_zeros:
+                if bare and variable.spec.dtype.is_floating:
+                    frame.guards[variable] = self._on_zeros(frame, handles[variable], mask, bare)
+            elif bare and (mask or mends):
                 passes = self._in_order(frame, mask)
                 early = mends or _is_early(frame, bare[0], passes)
                 frame.guards[variable] = Guard(handles[variable], passes, bare, early, mends)
         _avoid_copies(frame, Passing(frame, self._flow.library))
+
+    def _on_zeros(self, frame: Frame, handle: Value, mask: int, writes: list[Node]) -> Guard:
+        """An update that divides by the norm of its gradient makes NaN of zeros."""
+        passes = self._in_order(frame, mask)
+        if frame.variables[handle].server or _is_early(frame, writes[0], passes):
+            return Guard(handle, passes, writes, early=True, mends=True)
+        return Guard(handle, passes, writes, early=False, mends=True, on_zeros=True)
 
     def _decision(self, variable: Variable) -> Decision:
         return self._decisions[self._flow.bit(variable)]
@@ -135,8 +148,8 @@ class Guarding:
         )
         return {v: mask | union(g for g in groups if g & mask) for v, mask in masks.items()}
 
-    def _zero_instead(self, frame: Frame, masks: dict[Variable, int]) -> dict[Variable, int]:
-        """Drops the guards that zeroed gradients can stand in for."""
+    def _zero_instead(self, frame: Frame, masks: dict[Variable, int]) -> set[Variable]:
+        """The variables that a skipped step may update from zeroed gradients."""
         always = {v for v in masks if self._decision(v).reason in (Reason.PROTECTED, Reason.STATE)}
         unsafe = 0
         for group in disjoint(mask for v, mask in masks.items() if mask and v not in always):
@@ -149,12 +162,17 @@ class Guarding:
                 frame.zeroed_together.append(passes)
             elif self._distributed:
                 unsafe |= group
-        return {v: mask for v, mask in masks.items() if v in always or mask & unsafe}
+        return {v for v, mask in masks.items() if mask and v not in always and not mask & unsafe}
 
 
 def _avoid_copies(frame: Frame, passing: Passing) -> None:
     """Has early writes wait for the verdict, or check themselves, where they can."""
-    state = [node for guard in frame.guards.values() if guard.mends for node in guard.writes]
+    state = [
+        node
+        for guard in frame.guards.values()
+        if guard.mends and guard.early
+        for node in guard.writes
+    ]
     # One branch filters the writes of all state, so none of those may lead to another.
     before_state = reach((n for node in state for n in node.predecessors()), Node.predecessors)
     for variable, guard in frame.guards.items():

@@ -64,7 +64,8 @@ class Passing:
             last = max((end for _, end in frame.spans.values()), default=-1)
             needed = [node for node in frame.body.calls if node.position <= last]
             for region in frame.regions:
-                needed += [*region.nodes, *(v.node for v in (*region.exits, *region.probes))]
+                measured = (*region.exits, *region.losses, *region.probes)
+                needed += [*region.nodes, *(value.node for value in measured)]
             self._before_verdicts = reach(needed, Node.predecessors)
         return self._before_verdicts.isdisjoint(writes)
 

@@ -1,13 +1,15 @@
 """Where training steps end, and so where the scale is updated.
 
 A called function is a step of its own if it trains in a loop, if it is called again, or if it is
-the only training under a condition. Different functions, such as a GAN's halves, share one step.
+the only training under a condition. So is each round of a Python loop. Different functions, such
+as a GAN's halves, share one step.
 """
 
 from __future__ import annotations
 
 import collections
 
+from tf_lossscale.graph_rewrite.decide import rounds
 from tf_lossscale.graph_rewrite.decide.flow import Flow
 from tf_lossscale.graph_rewrite.decide.frames import Frame
 from tf_lossscale.graph_rewrite.decide.lineage import Lineage
@@ -22,6 +24,21 @@ def settle_steps(root: Frame, flow: Flow, lineage: Lineage, scaled: int) -> None
     for frame in root.walk():
         frame.passes = [region for region in frame.regions if flow.passes.bit[region] & scaled]
     _share_verdicts(root, flow, 0)
+    for frame in list(root.walk()):
+        if starts := rounds.boundaries(frame, flow, lineage, flow.passes.mask(frame.owned)):
+            rounds.split(frame, flow, starts)
+
+
+def shared_by_rounds(root: Frame, flow: Flow, lineage: Lineage, scaled: int) -> set[str]:
+    """The functions whose gradients several rounds of a Python loop apply."""
+    steps = _Steps(flow, lineage, scaled)
+    names: set[str] = set()
+    for frame in root.walk():
+        shared = [one for one, sites in frame.call_sites.items() if len(sites) > 1]
+        shared = [child for child in shared if not steps.training(child)]
+        if shared and rounds.boundaries(frame, flow, lineage, scaled):
+            names.update(child.name for child in shared)
+    return names
 
 
 def _share_verdicts(frame: Frame, flow: Flow, written_above: int) -> None:
@@ -46,7 +63,7 @@ class _Steps:
     def settle_below(self, frame: Frame) -> None:
         for child in frame.call_sites:
             self.settle_below(child)
-        training = {child: self._training(child) for child in frame.call_sites}
+        training = {child: self.training(child) for child in frame.call_sites}
         identities = {child: self._identity(child) for child in training if training[child]}
         calls: collections.Counter[object] = collections.Counter()
         for child, identity in identities.items():
@@ -56,10 +73,11 @@ class _Steps:
             assert node.call is not None
             alone = all(span[0] == node.position for span in frame.spans.values())
             child.private = node.call.kind == "loop" or calls[identity] > 1
-            if child.private or (node.call.kind == "branch" and alone):
+            repeats = rounds.boundaries(child, self._flow, self._lineage, training[child])
+            if child.private or repeats or (node.call.kind == "branch" and alone):
                 self.end_in(child, training[child])
 
-    def _training(self, frame: Frame) -> int:
+    def training(self, frame: Frame) -> int:
         """The frame's passes, not yet part of a step, from which it writes weights."""
         passes = union(
             self._lineage.passes_behind(sources)

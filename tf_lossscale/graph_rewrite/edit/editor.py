@@ -73,6 +73,7 @@ class _Editor:
         self._local: dict[Passes, replicas.Findings] = {}
         self._agreed: dict[Passes, GradientStats] = {}
         self._last_exchange: list[tf.Tensor] = []
+        self._last_update: list[tf.Operation] = []
         strategy = analysis.strategy
         self._spans_workers = strategy is not None and strategy.num_replicas_in_sync > len(
             strategy.extended.worker_devices
@@ -90,25 +91,24 @@ class _Editor:
             stack.enter_context(tf.name_scope(REWRITE_SCOPE))
             if self._analysis.strategy is not None:
                 stack.enter_context(cross_replica_context(self._analysis.strategy))
-            users = self._scaler_users()
-            if frame.owned:
-                scale = self._read_scale(users)
             calls_before = {node.op: node for node in frame.body.calls}
-            self._edit_calls(scale)
-            step_ops = [calls_before[op].op if op in calls_before else op for op in step_ops]
-            self._scale_passes(scale)
-            for passes in sorted({g.passes for g in frame.guards.values()} - {()}, key=self._end):
-                self._agree(passes)
             library = self._analysis.library
-            guards = Guards(frame, library, lambda passes: self._agree(passes).finite, step_ops)
-            guards.apply()
-            if loss is not None:
-                loss = [current(tensor, calls_before) for tensor in loss]
+            guards = Guards(frame, library, lambda passes: self._agree(passes).finite, ())
+            for part in frame.rounds or [frame]:
+                self._frame = part
+                users = self._scaler_users()
+                own = self._read_scale(users) if part.owned else scale
+                self._edit_calls(own)
+                guards.step_ops = [calls_before[o].op if o in calls_before else o for o in step_ops]
+                self._scale_passes(own)
+                self._guard(guards)
+                # The loss that a function returns is that of no one round.
+                given = loss and not frame.rounds and [current(one, calls_before) for one in loss]
+                if part.owned:
+                    with tf.control_dependencies(guards.waitable(node.op for node in users)):
+                        self._update(given or None)
             # A Session would prune all but what a call's outputs need.
             self.finals += [*guards.finals, *(node.op for node in frame.children)]
-            if frame.owned:
-                with tf.control_dependencies(guards.waitable(node.op for node in users)):
-                    self._update(loss)
             if self._graph.building_function:
                 guards.finish_function(self.finals)
             else:
@@ -116,6 +116,14 @@ class _Editor:
             widen_true_size(frame, library)
         private = frame.owned if frame.private else ()
         return {region: one for region, one in self._measured.items() if region not in private}
+
+    def _guard(self, guards: Guards) -> None:
+        frame = self._frame
+        for passes in sorted(
+            {guard.passes for guard in frame.guards.values()} - {()}, key=self._end
+        ):
+            self._agree(passes)
+        guards.apply(frame)
 
     def _end(self, passes: Passes) -> tuple[Any, ...]:
         """Orders verdicts by when they can be known, the same way on every worker."""
@@ -135,15 +143,21 @@ class _Editor:
         for handle, variable in frame.variables.items() if self._graph.building_function else ():
             if variable.key in keys:
                 users.update(node for node, _ in handle.consumers)
-        ordered = sorted(users, key=lambda node: node.position)
+        own = (node for node in users if node.position in frame.extent)
+        ordered = sorted(own, key=lambda node: node.position)
+        for node in ordered:
+            add_control_inputs(node.op, self._last_update)
         for earlier, later in itertools.pairwise(ordered):
             add_control_inputs(later.op, [earlier.op])
         return ordered
 
     def _read_scale(self, users: list[Node]) -> tf.Tensor | None:
         start = min(self._frame.spans[region][0] for region in self._frame.owned)
-        with tf.control_dependencies([node.op for node in users if node.position < start]):
+        before = [node.op for node in users if node.position < start]
+        with tf.control_dependencies([*before, *self._last_update]):
             scale = self._scaler.scale_for(())
+        # Each pass narrows the scale for itself.
+        self._scaler._note_seeds(v.dtype for region in self._frame.owned for v in region.seeds)
         for node in users if scale is not None else ():
             if node.position >= start:
                 add_control_inputs(node.op, [scale.op])
@@ -245,4 +259,6 @@ class _Editor:
             seeds.mark_read(stats.scale)
         self.applied = stats.finite
         names = [self._names[value] for region in passes for value in region.exits]
-        self.finals.append(self._scaler.record(stats, names).op)
+        with tf.control_dependencies(self._last_update):
+            self._last_update = [self._scaler.record(stats, names).op]
+        self.finals += self._last_update

@@ -14,16 +14,15 @@ from tf_lossscale._tf.strategies import is_server
 from tf_lossscale.graph_rewrite.decide.frames import Frame, Guard, Passes
 from tf_lossscale.graph_rewrite.decide.passing import Passing
 from tf_lossscale.graph_rewrite.decide.refusals import would_undo_others
-from tf_lossscale.graph_rewrite.edit import finite
 from tf_lossscale.graph_rewrite.edit.gates import Gate, note_writes
 from tf_lossscale.graph_rewrite.edit.inside import guard_inside
 from tf_lossscale.graph_rewrite.view import op_kinds
 from tf_lossscale.graph_rewrite.view.graph import Library, Node, reach
 from tf_lossscale.graph_rewrite.view.variables import Variable
+from tf_lossscale.step import finite
 from tf_lossscale.step.kept import Kept
 
-# Adding -0 or subtracting +0 changes no bit of any value, the zeros included.
-_NEUTRAL_UPDATES = {"ResourceScatterAdd": -0.0, "ResourceScatterSub": 0.0}
+_SPARSE_SUMS = ("ResourceScatterAdd", "ResourceScatterSub")
 
 Verdict = Callable[[Passes], tf.Tensor]
 
@@ -43,7 +42,6 @@ class Guards:
         self._frame, self._library = frame, library
         self._verdict = verdict
         self.step_ops = list(step_ops)
-        self._passing = Passing(frame, library)
         self._gates: dict[Passes, Gate] = {}
         self._latest_restore: dict[Variable, tf.Operation] = {}
         self._passed_over: list[Node] = []
@@ -51,13 +49,15 @@ class Guards:
         self.finals: list[tf.Operation] = []
         self.held_back: dict[tf.Operation, Gate] = {}
 
-    def apply(self) -> None:
-        """Edits the graph."""
+    def apply(self, frame: Frame) -> None:
+        """Edits the graph for the frame, or for each of its rounds in turn."""
+        self._frame, self._passing = frame, Passing(frame, self._library)
+        self._passed_over, self._snapshots = [], []
         by_node: dict[Node, list[tuple[Variable, Guard]]] = collections.defaultdict(list)
         filtered: dict[tuple[Passes, str], list[Node]] = collections.defaultdict(list)
         for variable, guard in self._frame.guards.items():
             for node in () if guard.early else guard.writes:
-                if guard.mends and guard.passes:
+                if guard.mends and guard.passes and not guard.on_zeros:
                     filtered[guard.passes, node.op.device].append(node)
                 else:
                     by_node[node].append((variable, guard))
@@ -65,7 +65,10 @@ class Guards:
             # A verdict goes from the worker to each server, as servers may not reach each other.
             with tf.device("" if is_server(node.op.device) else node.op.device):
                 guards = by_node[node]
-                if not (self._hold_back(node, guards) or self._hold_back_inside(node, guards)):
+                runs = any(guard.on_zeros for _, guard in guards)
+                if runs or not (
+                    self._hold_back(node, guards) or self._hold_back_inside(node, guards)
+                ):
                     self._undo(node, guards)
         self._reconnect()
         for (passes, device), nodes in filtered.items():
@@ -96,10 +99,9 @@ class Guards:
             return False
         if self._frame.xla:
             # XLA fuses an undo into a dense write, but would copy a whole table for a sparse one.
-            if node.type not in _NEUTRAL_UPDATES or not node.inputs[2].dtype.is_floating:
+            if node.type not in _SPARSE_SUMS or not node.inputs[2].dtype.is_floating:
                 return False
-            neutral = tf.constant(_NEUTRAL_UPDATES[node.type], node.inputs[2].dtype)
-            update = tf.where(self._verdict(passes), node.op.inputs[2], neutral)
+            update = tf.where(self._verdict(passes), node.op.inputs[2], finite.neutral(node.op))
             set_input(node.op, 2, update)
             return True
         nodes = self._idle_on_a_skip(node, guards) if node.call else [node]
@@ -132,7 +134,7 @@ class Guards:
 
         def apply(callee: Frame) -> None:
             inner = Guards(callee, self._library, self._verdict, ())
-            inner.apply()
+            inner.apply(callee)
             inner.finish_function()
 
         old = node.op
@@ -227,8 +229,12 @@ class Guards:
 
     def _undo_at_end(self, variable: Variable, guard: Guard) -> tf.Operation:
         """Copies a variable before the step, and on a skipped step puts it back after it."""
-        kept = Kept.read(guard.handle.tensor, variable.spec.dtype)
-        live = [node for node, _ in guard.handle.consumers if node in self._frame.body.live]
+        extent = self._frame.extent
+        everyone = [node for node, _ in guard.handle.consumers if node in self._frame.body.live]
+        live = [node for node in everyone if node.position in extent]
+        earlier = [node.op for node in everyone if node.position < extent.start]
+        earlier += [self._latest_restore[variable]] if variable in self._latest_restore else []
+        kept = Kept.read(guard.handle.tensor, variable.spec.dtype, self.waitable(earlier))
         # No edge may lead into a TensorFlow 1 loop, but the variable has an op that enters it.
         writes = [node for node in guard.writes if not in_v1_loop(node.op)]
         for node in [*writes, *(node for node in live if node.type.endswith("Enter"))]:
@@ -238,7 +244,13 @@ class Guards:
             # A Session's graph has other users, which waiting for them would run.
             users = [other for op in self.step_ops for other in _needed_by(op)]
         ends = [op for node in writes for op in self._end_of(node)]
-        return self._restore(guard, kept, self.waitable(dict.fromkeys([*ends, *users])))
+        restore = self._restore(guard, kept, self.waitable(dict.fromkeys([*ends, *users])))
+        later = [node for node in everyone if node.position >= extent.stop]
+        if later:
+            (self._latest_restore[variable],) = self.waitable([restore])
+        for node in later:
+            add_control_inputs(node.op, [self._latest_restore[variable]])
+        return restore
 
     def _restore(self, guard: Guard, kept: Kept, after: list[tf.Operation]) -> tf.Operation:
         gate = self._gate(guard.passes) if guard.passes and not self._frame.xla else None

@@ -153,6 +153,10 @@ class ScaledPass:
             amaxes = tf.concat([one.per_tensor_amax for one in found], 0)
             order = tf.constant([place[value] for value in region.exits], tf.int64)
             stats = GradientStats.from_per_tensor_amax(tf.gather(amaxes, order))
+        if region.losses:
+            with tf.device(region.losses[0].node.op.device), tf.name_scope(PROBE_SCOPE):
+                finite = seeds.is_finite([value.tensor for value in region.losses])
+                stats = stats._replace(loss_finite=finite)
         if region.probes:
             with tf.device(region.probes[0].node.op.device), tf.name_scope(PROBE_SCOPE):
                 spoilt = any_nan([value.tensor for value in region.probes])

@@ -1,4 +1,4 @@
-"""Stand-ins for the loss, to which a seed has no edge."""
+"""Stand-ins for a loss that is not known, as when a pass starts from `output_gradients`."""
 
 from __future__ import annotations
 
@@ -39,8 +39,12 @@ class Probes:
 
     def __init__(self, body: Body, library: Library) -> None:
         self._library = library
-        self._origins = _origins(body)
+        self._body = body
         self._may_be_swapped = functools.cache(self._may_be_swapped_now)
+
+    @functools.cached_property
+    def _origins(self) -> dict[Node, int]:
+        return _origins(self._body)
 
     def choose(self, seeds: Sequence[Value], nodes: Sequence[Node], end: int) -> list[Value]:
         """The forward values that a pass's ops read, up to the model's first output.

@@ -13,6 +13,7 @@ import dataclasses
 from collections.abc import Container
 
 from tf_lossscale.graph_rewrite.find.homogeneity import Homogeneity
+from tf_lossscale.graph_rewrite.find.losses import Losses
 from tf_lossscale.graph_rewrite.find.probes import Probes
 from tf_lossscale.graph_rewrite.find.seeds import given_seeds
 from tf_lossscale.graph_rewrite.find.tracking import Carrier, Tracking
@@ -49,7 +50,8 @@ class Region:
         entries: The true-size tensors to multiply, each with the inputs that take the product.
         exits: The gradients to measure.
         islands: The connected groups of ops that run at true size.
-        probes: Forward values to search for NaN, in place of the loss.
+        losses: What it differentiates, where that is known.
+        probes: Otherwise, forward values to search for NaN.
         inner: Whether it is differentiated again, and so is part of a forward pass.
     """
 
@@ -60,6 +62,7 @@ class Region:
     entries: dict[Value, list[Edge]] = dataclasses.field(default_factory=dict)
     exits: dict[Value, Exit] = dataclasses.field(default_factory=dict)
     islands: list[list[Node]] = dataclasses.field(default_factory=list)
+    losses: list[Value] = dataclasses.field(default_factory=list)
     probes: list[Value] = dataclasses.field(default_factory=list)
     inner: bool = False
 
@@ -106,9 +109,11 @@ def find_regions(body: Body, library: Library) -> list[Region]:
         for region in _regions(body, earlier, seeds, inner):
             region.inner = True
             regions.append(region)
-    probes = Probes(body, library)
+    losses, probes = Losses(body), Probes(body, library)
     for region in regions:
-        region.probes = probes.choose(region.seeds, region.nodes, region.end)
+        region.losses = losses.of(region.seeds)
+        if not region.losses:
+            region.probes = probes.choose(region.seeds, region.nodes, region.end)
     return sorted(regions, key=lambda region: region.first.position)
 
 

@@ -5,20 +5,35 @@ Names can mislead, since a user may choose any. The stack cannot, but an importe
 
 from __future__ import annotations
 
+import importlib.util
+import os
 import re
 
 import tensorflow as tf
 
+
+def _installed(*packages: str) -> str:
+    """A pattern for these packages' own folders, which a user's may well be named like."""
+    specs = filter(None, map(importlib.util.find_spec, packages))
+    folders = [os.path.dirname(spec.origin) for spec in specs if spec.origin]
+    return f'File "(?:{"|".join(map(re.escape, folders))})/'
+
+
+_TENSORFLOW = _installed("tensorflow")
+_LIBRARY = _installed("tensorflow", "keras", "tf_keras")
+_PATH, _CALLING = r'[^"\n]*', r'", line \d+, in '
 # These make copies of ops, whose stacks say nothing of the originals.
-_COPYING = ('lift_to_graph.py"', 'parallel_for/pfor.py"')
+_COPYING = ('/python/eager/lift_to_graph.py"', '/python/ops/parallel_for/pfor.py"')
 _TRACE_START = "in func_graph_from_py_func"
 _DIFFERENTIATION = re.compile(r"in (?:imperative_grad|_GradientsHelper)$", re.MULTILINE)
 _DEFAULT_SEED = re.compile(r"in imperative_grad\n.*, in (_ones|ones_like)$", re.MULTILINE)
-_LINE = re.compile(r'File "[^\n]*", line \d+')
+_USERS_LINE = re.compile(rf'(?!{_TENSORFLOW})File "[^\n]*", line \d+')
 _METRIC = re.compile(r'.*(in update_state$|/metrics_impl\.py"[^\n]*)', re.MULTILINE | re.DOTALL)
-_METRICS_FILE = re.compile(r'keras/(src/)?metrics/\w+\.py"|/ops/metrics_impl\.py"')
-_OPTIMIZER = re.compile(r'optimizer[^"\n]*", line \d+, in (apply|apply_gradients)$', re.MULTILINE)
-_SCALER = re.compile(r'(keras/src|tensorflow/python)/[^"\n]*/loss_scale(_optimizer)?\.py"')
+_METRICS_FILE = re.compile(rf'{_LIBRARY}((src/)?metrics/\w+|python/ops/metrics_impl)\.py"')
+_OPTIMIZER = re.compile(
+    rf"{_LIBRARY}{_PATH}optimizer{_PATH}{_CALLING}(apply|apply_gradients)$", re.MULTILINE
+)
+_SCALER = re.compile(rf'{_LIBRARY}{_PATH}/loss_scale(_optimizer)?\.py"')
 
 
 class Stack:
@@ -38,7 +53,7 @@ class Stack:
     def users_lines(self) -> tuple[str, ...]:
         """The files and lines that lead from the start of the op's graph into differentiation."""
         before = _DIFFERENTIATION.split(self.within_trace)[0]
-        return tuple(line for line in _LINE.findall(before) if "/tensorflow/" not in line)
+        return tuple(_USERS_LINE.findall(before))
 
     @property
     def differentiations(self) -> int:
@@ -65,7 +80,7 @@ class Stack:
     def optimizer_call(self) -> str | None:
         """The frames that lead into an optimizer, if one was applying gradients."""
         found = _OPTIMIZER.search(self.text)
-        return found and self.text[: found.start()]
+        return found and self.text[: found.end()].rpartition(", line ")[0]
 
     @property
     def in_optimizer(self) -> bool:

@@ -93,6 +93,7 @@ class _Walk:
         self.unguarded: Writes = {}
         for node in body.nodes * (2 if body.cyclic else 1):
             if node in body.live and node.type != "Placeholder":
+                self._step = frame.round_of(node) if frame and frame.rounds else step
                 self._visit(node)
         self.outputs = [self._taint(value) for value in body.outputs]
 
@@ -132,7 +133,7 @@ class _Walk:
                 taint -= {None}
             if taint and variable not in self._shared.weights and not self._is_a_step(node):
                 stored[self._step, variable] = stored.get((self._step, variable), _CLEAN) | taint
-            guard = self._frame.guards.get(variable) if self._frame else None
+            guard = self._frame.round_of(node).guards.get(variable) if self._frame else None
             if guard is not None and node in guard.writes and not guard.mends:
                 taint = taint.difference(guard.passes)
             self.unguarded[variable, op] = self.unguarded.get((variable, op), _CLEAN) | taint

@@ -1,0 +1,107 @@
+"""A function's graph while it is traced, the end of that trace, and the calls that follow."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function import transform
+
+from tf_lossscale._tf.contexts import adding_ops, in_xla_context
+
+T = TypeVar("T")
+#: Takes a call of a traced function that is yet to be made, makes it, and returns its results.
+Companion = Callable[[Callable[[], Any]], Any]
+
+
+def kept_on(graph: tf.Graph, key: object, make: Callable[[], T]) -> T:
+    """The one value that a graph has under this key. A table of ours would keep graphs alive."""
+    if not hasattr(graph, "_tfls_kept"):
+        graph._tfls_kept = {}
+    kept = graph._tfls_kept
+    if key not in kept:
+        kept[key] = make()
+    return kept[key]  # type: ignore[no-any-return]
+
+
+def open_graphs() -> Iterator[tf.Graph]:
+    """The function graphs that are being traced around the caller, innermost first."""
+    graph = tf.compat.v1.get_default_graph()
+    while not tf.executing_eagerly() and graph.building_function:
+        yield graph
+        graph = graph.outer_graph
+
+
+def is_ordered(graph: tf.Graph) -> bool:
+    """Whether TensorFlow will put this graph's reads and writes in program order."""
+    return bool(graph.building_function and graph._add_control_dependencies)
+
+
+def variables_used(graph: tf.Graph) -> list[tf.Variable]:
+    """The variables that a function has used so far. Its public list is filled at the end."""
+    return list(graph._watched_variables)
+
+
+def number_of(op: tf.Operation) -> int:
+    """An op's place in its graph. It is at most the `version` that the graph had afterwards."""
+    return int(op._id)
+
+
+class _ControlOutputs(list[tf.Operation]):
+    """TensorFlow ends a trace by extending this list. Its passes come too late for a branch."""
+
+    def __init__(self, graph: tf.Graph) -> None:
+        super().__init__(graph.control_outputs)
+        self._graph, self._xla = graph, in_xla_context()
+        self.edits: dict[Callable[[], None], None] = {}
+
+    def extend(self, ops: Any) -> None:
+        self._graph.control_outputs = [*self, *ops]
+        with adding_ops(self._graph, xla=self._xla):
+            for edit in self.edits:
+                edit()
+
+
+def at_end_of_trace(graph: tf.Graph, edit: Callable[[], None]) -> None:
+    """Calls `edit` once in a graph that `is_ordered`, when all its ops are made and in order."""
+    if not isinstance(graph.control_outputs, _ControlOutputs):
+        graph.control_outputs = _ControlOutputs(graph)
+    graph.control_outputs.edits[edit] = None
+
+
+def accompany(companion: Companion) -> None:
+    """Has each call of the functions being traced, or of their callers, go through `companion`."""
+    on_traced_function(_attach)
+    for graph in open_graphs():
+        _companions(graph)[companion] = None
+
+
+def _companions(graph: tf.Graph) -> dict[Companion, None]:
+    return kept_on(graph, accompany, dict)
+
+
+def _attach(function: Any) -> None:
+    for companion in _companions(function.graph):
+        around_calls(function, companion, inherited=True)
+
+
+def around_calls(function: Any, companion: Companion, *, inherited: bool = False) -> None:
+    """Has each call of this one concrete function go through `companion`."""
+    reference, inner = weakref.ref(function), vars(function).get("_call_flat")
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if inherited and not tf.executing_eagerly():
+            accompany(companion)
+        own: Any = reference()
+        plain = inner or type(own)._call_flat.__get__(own)
+        return companion(lambda: plain(*args, **kwargs))
+
+    function._call_flat = call
+
+
+def on_traced_function(callback: Callable[[Any], None]) -> None:
+    """Calls back with each concrete function that is traced from now on."""
+    if callback not in transform.CONCRETE_FUNCTION_CALLBACKS:
+        transform.CONCRETE_FUNCTION_CALLBACKS.append(callback)
