@@ -121,7 +121,7 @@ def keras_classes(version):
             super().__init__(name="net")
             self.problem = getattr(field_problems, problem)()
             self.tools = types.SimpleNamespace(w={}, gradient=plain_gradient, graphs=[], step=None)
-            self.by_name = {}
+            self.by_name, self.mean_loss = {}, keras.metrics.Mean("loss")
             for name, value in self.problem.initial:
                 self.by_name[name] = self.add_weight(
                     name=name, shape=value.shape, dtype=value.dtype.name, initializer="zeros"
@@ -149,8 +149,15 @@ def keras_classes(version):
         def compute_loss(self, x=None, y=None, y_pred=None, *args, **kwargs):
             return y_pred
 
-        def compute_metrics(self, *args, **kwargs):
-            return {"loss": tf.zeros([])}
+        def compute_metrics(self, x=None, y=None, y_pred=None, *args, **kwargs):
+            if y_pred is None:
+                return {"loss": tf.zeros([])}
+            self.mean_loss.update_state(y_pred)
+            return {"loss": self.mean_loss.result()}
+
+        @property
+        def metrics(self):
+            return [self.mean_loss]
 
         @tf.autograph.experimental.do_not_convert
         def train_step(self, data):
@@ -272,7 +279,15 @@ class EagerEntry(Entry):
             self.scalers,
         )
 
-    def train(self, batches, *, callbacks=(), epochs=1, steps_per_execution=1):
+    def session(self):
+        """The context in which steps are traced and run."""
+        return contextlib.nullcontext()
+
+    def train(self, batches, **options):
+        with self.session():
+            return self._train(batches, **options)
+
+    def _train(self, batches, *, callbacks=(), epochs=1, steps_per_execution=1):
         batches, seen = np.float32(batches), []
         if not (self.always_fits or callbacks or steps_per_execution > 1):
             for x in batches:
@@ -332,14 +347,21 @@ class Rewrite(EagerEntry):
         return optimizer, scaler, step
 
 
-class KerasWrapper(EagerEntry):
-    always_fits = True
-    scales_by_itself = False
+class Registered(EagerEntry):
+    has_a_scaler_for_each_optimizer = False
 
     def player(self, loss_fn, variables):
-        wrapper = self.wrap(self.new_optimizer(), self.rule, protect=self.protected, **self.options)
-        self.model.tools.gradient = functools.partial(self.inner_gradient, wrapper)
-        return wrapper, wrapper.scaler, self.plain_step(wrapper, loss_fn, variables)
+        optimizer, _, step = self.bare_player(loss_fn, variables)
+        return optimizer, None if self.scalers else tfls.LossScaler(self.rule, **self.options), step
+
+    def session(self):
+        if not self.scaled:
+            return super().session()
+        return tfls.enable_graph_rewrite(self.scalers[0], protect=self.protected)
+
+
+class KerasFiles:
+    """An entry whose whole model is saved in a `.keras` file."""
 
     def save(self, *, whole_model=False):
         return self.model.save(str(self.directory / "net.keras")) if whole_model else super().save()
@@ -348,7 +370,52 @@ class KerasWrapper(EagerEntry):
         if not whole_model:
             return super().load()
         self.model = self.keras.models.load_model(str(self.directory / "net.keras"))
-        self.optimizers, self.scalers = [self.model.optimizer], [self.model.optimizer.scaler]
+        self.scalers = [self.loaded_scaler()]
+        self.optimizers = [self.model.optimizer]
+
+    def export(self):
+        path = str(self.directory / "export")
+        if self.keras_version == 3:
+            self.model.export(path, input_signature=[tf.TensorSpec([2], name="x")], verbose=False)
+        else:
+            self.model(tf.zeros([2]))
+            self.model.save(path, save_format="tf")
+        return path
+
+
+class RewriteModel(KerasFiles, EagerEntry):
+    always_fits = True
+    has_a_scaler_for_each_optimizer = False
+
+    def player(self, loss_fn, variables):
+        return self.bare_player(loss_fn, variables)
+
+    def start(self):
+        super().start()
+        if self.scaled:
+            self.scalers = [self.loaded_scaler(self.rule, protect=self.protected, **self.options)]
+            self.optimizers[0] = self.model.optimizer
+            self.function = tf.function(self.model.train_step, autograph=False)
+
+    def loaded_scaler(self, *args, **options):
+        return adapter_of(self.keras_version).rewrite_model(self.model, *args, **options)
+
+    def train(self, batches, *, callbacks=(), **options):
+        monitors = [adapter_of(self.keras_version).LossScaleMonitor(on_stall="warn")] * self.scaled
+        return super().train(batches, callbacks=[*callbacks, *monitors], **options)
+
+
+class KerasWrapper(KerasFiles, EagerEntry):
+    always_fits = True
+    scales_by_itself = False
+
+    def player(self, loss_fn, variables):
+        wrapper = self.wrap(self.new_optimizer(), self.rule, protect=self.protected, **self.options)
+        self.model.tools.gradient = functools.partial(self.inner_gradient, wrapper)
+        return wrapper, wrapper.scaler, self.plain_step(wrapper, loss_fn, variables)
+
+    def loaded_scaler(self):
+        return self.model.optimizer.scaler
 
 
 class Keras3(KerasWrapper):
@@ -358,11 +425,6 @@ class Keras3(KerasWrapper):
     def inner_gradient(self, wrapper, fn, x):
         return tape_gradient(lambda *args: wrapper.scaler.gradient(*args)[0])(fn, x)
 
-    def export(self):
-        path = str(self.directory / "export")
-        self.model.export(path, input_signature=[tf.TensorSpec([2], name="x")], verbose=False)
-        return path
-
 
 class Keras2(KerasWrapper):
     keras_version = 2
@@ -371,12 +433,6 @@ class Keras2(KerasWrapper):
     def inner_gradient(self, wrapper, fn, x):
         scaled = plain_gradient(lambda x: wrapper.get_scaled_loss(fn(x)), x)
         return wrapper.get_unscaled_gradients([scaled])[0]
-
-    def export(self):
-        path = str(self.directory / "export")
-        self.model(tf.zeros([2]))
-        self.model.save(path, save_format="tf")
-        return path
 
 
 class AdamW(v1.train.AdamOptimizer):
@@ -536,6 +592,20 @@ class V1InSession(GraphEntry):
         with self.restored() as (session, x, loss):
             v1.saved_model.simple_save(session, path, {"x": x}, {"loss": loss})
         return path
+
+
+class RewriteGraph(V1InSession):
+    wraps = False
+    scales_by_itself = True
+    has_a_scaler_for_each_optimizer = False
+
+    def training(self, net, x):
+        loss, train_op = super().training(net, x)
+        if self.scaled:
+            protect = self.statistics if self.protect else ()
+            rewritten = tfls.v1.rewrite_graph(train_op, self.rule, protect=protect, **self.options)
+            train_op = rewritten.train_op
+        return loss, train_op
 
 
 class V1InEstimator(GraphEntry):

@@ -4,6 +4,7 @@ The v1 wrapper runs every row in a Session, and those about Estimators in an Est
 """
 
 import functools
+import inspect
 import math
 import multiprocessing
 import warnings
@@ -16,7 +17,7 @@ import field_serving
 import numpy as np
 import pytest
 import tensorflow as tf
-from frameworks import DEFAULT_KERAS, needs_estimator, needs_keras_3
+from frameworks import DEFAULT_KERAS, KERAS_VERSIONS, adapter_of, needs_estimator, needs_keras_3
 
 import tf_lossscale as tfls
 from tf_lossscale.gradients import library
@@ -25,22 +26,30 @@ INF, NAN = math.inf, math.nan
 CLEAN, OVERFLOW = [0.5, -0.25], [0.5, 60000.0]
 ADAMW = {"kind": "adamw", "learning_rate": 0.125}
 
+#: Each under the public name by which a user gets there.
 ENTRY_POINTS = {
-    "minimize": (entries.Minimize, ()),
+    "LossScaler": (entries.Minimize, ()),
     "rewrite": (entries.Rewrite, ()),
-    "keras3": (entries.Keras3, needs_keras_3),
-    "keras2": (entries.Keras2, ()),
-    "v1_wrapper": (entries.V1InSession, ()),
-    "rewrite_model_fn": (entries.RewriteModelFn, needs_estimator),
+    "enable_graph_rewrite": (entries.Registered, ()),
+    "rewrite_model": (entries.RewriteModel, ()),
+    "keras.LossScaleOptimizer": (entries.Keras3, needs_keras_3),
+    "tf_keras.LossScaleOptimizer": (entries.Keras2, ()),
+    "v1.LossScaleOptimizer": (entries.V1InSession, ()),
+    "v1.rewrite_graph": (entries.RewriteGraph, ()),
+    "v1.rewrite_model_fn": (entries.RewriteModelFn, needs_estimator),
 }
-EAGER = ("minimize", "rewrite", "keras3", "keras2")
-GRAPHS = ("v1_wrapper", "rewrite_model_fn")
-WITHOUT_KERAS_3 = ("keras2", *GRAPHS, *(("minimize", "rewrite") if DEFAULT_KERAS == 2 else ()))
+GRAPHS = tuple(name for name in ENTRY_POINTS if name.startswith("v1."))
+EAGER = tuple(name for name in ENTRY_POINTS if name not in GRAPHS)
+WITHOUT_KERAS_3 = tuple(n for n, (kind, _) in ENTRY_POINTS.items() if kind.keras_version != 3)
+WITHOUT_FIT = tuple(
+    n for n, (kind, _) in ENTRY_POINTS.items() if not hasattr(kind, "loaded_scaler")
+)
 
 #: For a row, the entry points that it does not apply to, and why.
 EXEMPTIONS = {
     "test_inner_loss_scale_factor": (WITHOUT_KERAS_3, "only Keras 3 has loss_scale_factor"),
     "test_reduce_lr_on_plateau": (GRAPHS, "Sessions have no Keras callbacks"),
+    "test_nan_row_stays_out_of_the_epochs_loss": (WITHOUT_FIT, "the metrics are the user's own"),
     "test_constant_gradient_with_ref_variables": (EAGER, "only Sessions have ref variables"),
     "test_train_evaluate_train_with_a_graph_each": (EAGER, "only Sessions have separate graphs"),
 }
@@ -74,6 +83,24 @@ def pytest_generate_tests(metafunc):
 def test_every_exemption_names_a_row_and_entry_points():
     assert {*EXEMPTIONS, *ALSO_IN_AN_ESTIMATOR} <= globals().keys()
     assert all(set(exempt) < set(ENTRY_POINTS) for exempt, _ in EXEMPTIONS.values())
+
+
+def test_every_entry_point_is_listed():
+    """An entry point is a public name that takes a rule, or a scaler with `protect`."""
+    found = set()
+    for module in (tfls, tfls.v1, *map(adapter_of, KERAS_VERSIONS)):
+        for name in module.__all__:
+            one = getattr(module, name)
+            takes = inspect.signature(one.__init__ if inspect.isclass(one) else one).parameters
+            if "rule" in takes or "protect" in takes:
+                found.add(f"{module.__name__}.{name}".removeprefix("tf_lossscale."))
+    # `rewrite_model` is one function for both Keras versions, and runs on this TensorFlow's own.
+    found = {
+        name.removeprefix("tf_").removeprefix("keras.") if "_model" in name else name
+        for name in found
+    }
+    absent = {"keras.LossScaleOptimizer"} if DEFAULT_KERAS == 2 else set()
+    assert found - {"register_rule"} == ENTRY_POINTS.keys() - absent
 
 
 @pytest.fixture
@@ -194,13 +221,16 @@ ONE_SCALER = "one scaler|scale[ds] (the loss )?(already|itself)|already scale"
 @pytest.mark.parametrize("wrapper", ["wrap", "built_in"])
 def test_wrapping_twice_is_refused(make, kind, wrapper):
     wrap = getattr(kind.__new__(kind), wrapper)
+    if kind is entries.RewriteModel and wrapper == "built_in":  # It is taken off.
+        assert updates(make(inner=wrap).train([CLEAN])) == [[-0.5, 0.25]]
+        return
     with pytest.raises((ValueError, tfls.RewriteError), match=ONE_SCALER):
         make(inner=wrap).train([CLEAN])
 
 
 def test_inner_loss_scale_factor(make, kind):
     settings = {"optimizer": {"loss_scale_factor": 4.0}}
-    if kind is entries.Rewrite:
+    if kind in (entries.Rewrite, entries.Registered):
         # To a graph the factor is part of the model, and the one scaler backs off to suit it.
         assert updates(make(**settings).train([CLEAN] * 3)) == [[0, 0], [0, 0], [-0.5, 0.25]]
     else:
@@ -208,7 +238,11 @@ def test_inner_loss_scale_factor(make, kind):
             make(**settings).train([CLEAN])
 
 
-def test_rewriting_a_scaled_graph_is_refused(make):
+def test_rewriting_a_scaled_graph_is_refused(make, kind):
+    if kind is entries.Registered:  # It leaves a rewritten function to its own scaler.
+        (step,) = make(rewritten=True).train([CLEAN])
+        assert (step.w, step.report.steps) == ([-0.5, 0.25], 0)
+        return
     with pytest.raises(tfls.RewriteError, match=ONE_SCALER):
         make(rewritten=True).train([CLEAN])
 
@@ -271,7 +305,8 @@ def test_traced_function_is_called_from_a_compiled_one(make, kind):
         assert make(problems.Checking).train([CLEAN])[-1].w == [-0.5, 0.25]
         return
     entry = make()
-    entry.function(tf.constant(CLEAN))
+    with entry.session():
+        entry.function(tf.constant(CLEAN))
     compiled = tf.function(lambda x: entry.function(x), jit_compile=True, autograph=False)
     for x in (OVERFLOW, CLEAN):
         compiled(tf.constant(x))
@@ -373,6 +408,12 @@ def test_skips_are_counted_with_several_steps_per_execution(make):
     assert (last.report.steps, last.report.skipped_steps, last.w) == (7, 2, [-2.5, 1.25])
 
 
+def test_49_skips_in_50_are_a_stall(make):
+    batches = ([CLEAN] + [[NAN, 1.0]] * 49) * 4
+    steps = make(options={"patience": 50}, observed=(50, 100, 200)).train(batches)
+    assert [step.report.stalled for step in steps] == [False, False, True]
+
+
 def test_training_that_overflows_for_ever_ends(make):
     steps = make().train([OVERFLOW] * 10)
     assert (len(steps), steps[-1].report.skipped_steps, steps[-1].w) == (10, 10, [0.0, 0.0])
@@ -398,11 +439,19 @@ def test_overflow_leaves_adamw_bit_identical(make):
     assert steps[1].bits != steps[2].bits == steps[3].bits != steps[4].bits
 
 
-def test_protect_keeps_inf_out_of_batch_normalization(make):
-    steps = make(problems.Normalized, protect=True).train([CLEAN, [INF, 1.0], CLEAN])
+@pytest.mark.parametrize("protect", [False, True], ids=["by_default", "protected"])
+def test_inf_stays_out_of_batch_normalization(make, protect):
+    steps = make(problems.Normalized, protect=protect).train([CLEAN, [INF, 1.0], CLEAN])
     first, skipped, last = (np.concatenate(step.statistics).tolist() for step in steps)
     assert first == skipped != last
     assert (np.isfinite(last).all(), steps[-1].report.skipped_steps) == (True, 1)
+
+
+def test_nan_row_stays_out_of_the_epochs_loss(make):
+    entry = make(problems.Regression, optimizer={"learning_rate": 0.0})
+    history = entry.keras.callbacks.History()
+    entry.train([[2.0, 0.0], [NAN, 1.0], [0.0, 0.0]], callbacks=[history], epochs=2)
+    assert history.history["loss"] == [1.5, 1.5]
 
 
 def test_overflow_in_micro_batch_2_of_4_leaves_the_accumulator_clean(make):
