@@ -116,16 +116,19 @@ def test_a_stateful_lstm_trains_past_a_bad_batch():
     assert all(np.isfinite(one.numpy()).all() and one.numpy().all() for one in lstm.states)
 
 
-def test_updates_that_the_train_op_does_not_run_are_warned_of():
-    with tf.Graph().as_default():
+def test_updates_that_the_train_op_does_not_run_stay_finite():
+    with tf.Graph().as_default(), v1.Session() as session:
         x, weight = v1.placeholder(tf.float32, [2]), tf.Variable(1.0)
         mean = tf.Variable([1.0, 1.0], trainable=False)
         inside, outside = mean.assign_add(x), mean.assign_sub(x, name="beside", read_value=False)
         for update in (inside, outside):
             v1.add_to_collection(v1.GraphKeys.UPDATE_OPS, update)
         train_op = tf.group(v1.train.GradientDescentOptimizer(1).minimize(weight * x), inside)
-        with pytest.warns(RuntimeWarning, match="does not run 1 of .* UPDATE_OPS.*'beside'"):
-            tfls.v1.rewrite_graph(train_op)
+        train_op = tfls.v1.rewrite_graph(train_op).train_op
+        session.run(v1.global_variables_initializer())
+        for fetch in (train_op, outside):
+            session.run(fetch, {x: [np.inf, 0.0]})
+        assert session.run(mean).tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("loop", ["range", "dataset", "registered"])

@@ -167,7 +167,7 @@ found = {
     "no sum, rewritten": outcome(lambda: rewritten_tape(hvd.Compression.none, {})),
 }
 for name in ("v1 inside", "keras inside"):
-    found[f"{name}, two passes"] = warnings_of(partial(SETUPS[name], backward_passes_per_step=2))
+    found[f"{name}, two passes"] = outcome(partial(SETUPS[name], backward_passes_per_step=2))
 for name in ("v1 outside", "v1 rewrite", "keras rewrite"):
     restless = tfls.Backoff(initial_scale=64, growth_interval=1)
     call = partial(SETUPS[name], rule=restless, batches=TWO_PASSES, backward_passes_per_step=2)

@@ -57,9 +57,9 @@ def test_passes_at_different_scales_add_up_at_their_true_size(found, setup):
 
 
 @pytest.mark.parametrize("setup", ["v1 inside", "keras inside"])
-def test_wrapper_around_a_sum_of_scaled_passes_warns(found, setup):
+def test_wrapper_around_a_sum_of_scaled_passes_is_refused(found, setup):
     for own in found:
-        assert any("backward_passes_per_step" in one for one in own[f"{setup}, two passes"])
+        assert "ValueError: Horovod's `backward_passes_per_step`" in own[f"{setup}, two passes"]
 
 
 def test_scaler_without_the_sum_warns(found):

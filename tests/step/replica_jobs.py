@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from frameworks import DEFAULT_KERAS, KERAS_VERSIONS, keras_of
+from frameworks import DEFAULT_KERAS, KERAS_VERSIONS, adapter_of, keras_of
 
 import tf_lossscale as tfls
 from tf_lossscale.scaler import scalers_in
@@ -231,10 +231,12 @@ def fitted(entry, strategy, rows, *, normalize=False, after_batch=lambda model: 
         if entry == "rewrite":
             scaler = tfls.LossScaler(rule)
             options.update({} if DEFAULT_KERAS == 2 else {"auto_scale_loss": False})
-        else:
+        elif entry != "rewrite_model":
             optimizer = getattr(tfls, entry).LossScaleOptimizer(optimizer, rule, protect=protect)
             scaler = optimizer.scaler
         model.compile(optimizer, lambda _, outputs: outputs, **options)
+    if entry == "rewrite_model":
+        scaler = adapter_of(DEFAULT_KERAS).rewrite_model(model, rule)
     x = np.reshape(rows, [-1, 1]).astype(np.float32)
     data = tf.data.Dataset.from_tensor_slices((x, x)).batch(len(rows[0]))
     try:

@@ -136,7 +136,7 @@ def test_rewriting_one_replica_alone_is_refused():
     assert observe(job.scaler, job.weights)["weights"] == [0] * 4
 
 
-@pytest.mark.parametrize("entry", [*WRAPPERS, "rewrite"])
+@pytest.mark.parametrize("entry", [*WRAPPERS, "rewrite", "rewrite_model"])
 def test_fit_skips_an_overflow_on_the_second_replica_only(entry):
     rows = [[1, 3], [1, 60000], [1, math.nan], [2, 6]]
     model, scaler = fitted(entry, mirrored(), rows, steps_per_execution=2)

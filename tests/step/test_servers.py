@@ -264,6 +264,17 @@ def test_bad_batch_neither_spoils_model_state_nor_undoes_anothers_write(
     assert (fast.weight(), fast.counts()) == (-5, (3, 1, 3))
 
 
+@pytest.mark.parametrize(
+    ("place", "write"), [("plain", "assign"), ("plain", "scatter"), ("function in a branch", "add")]
+)
+def test_under_the_wrapper_a_bad_batch_leaves_out_the_elements_that_it_would_spoil(
+    workers, place, write
+):
+    slow, fast = workers(2, "wrapper", WorkerWithState, place=place, write=write, resource=True)
+    overtake(slow, fast, 2.0, 3.0)
+    assert fast.session.run(fast.seen).tolist() == [5, 3]
+
+
 @pytest.mark.parametrize("resource", [True, False], ids=["resource", "ref"])
 def test_protected_write_waits_for_the_verdict(workers, resource):
     options = {"place": "plain", "write": "add", "beside": True, "protect": True}

@@ -133,7 +133,7 @@ class KerasWrapper:
             raise TypeError(f"LossScaleOptimizer has no argument {option!r}.{hint}")
         rule = choose_rule(rule, dynamic, initial_scale, dynamic_growth_steps)
         scaler = LossScaler(rule, name=name and re.sub(r"\W|^(?=\d)", "_", name), **options)
-        engines.warn_of_scaled_sums(inner_optimizer, scaler.rule)
+        engines.refuse_scaled_sums(inner_optimizer, scaler.rule)
         self._tfls_inner, self._tfls_standard = inner_optimizer, standard
         self._tfls_name = name
         self._tfls_model: Any = None

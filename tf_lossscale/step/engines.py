@@ -36,17 +36,15 @@ def warn_under_horovod() -> None:
         warnings.warn(f"Horovod has {workers} workers, {_ADVICE}", RuntimeWarning, stacklevel=1)
 
 
-def warn_of_scaled_sums(optimizer: Any, rule: Rule) -> None:
-    """Warns if an optimizer inside a wrapper adds up backward passes whose scales may differ."""
+def refuse_scaled_sums(optimizer: Any, rule: Rule) -> None:
+    """Raises if an optimizer inside a wrapper adds up backward passes whose scales may differ."""
     low, high = rule.bounds
     if low < high and sums_passes(optimizer):
-        warnings.warn(
+        raise ValueError(
             "Horovod's `backward_passes_per_step` adds up gradients while they are still scaled, "
             "so their sum is wrong whenever the scale moves between two passes. Drop the wrapper "
             "and use the graph rewrite, or give it a static scale. A v1 wrapper may also go inside "
-            "`hvd.DistributedOptimizer`.",
-            RuntimeWarning,
-            stacklevel=3,
+            "`hvd.DistributedOptimizer`."
         )
 
 

@@ -82,7 +82,7 @@ class LossScaleOptimizer(AddsToCheckpoint, tf.compat.v1.train.Optimizer):
         rule = as_rule(rule)
         for wrapped in _chain(optimizer):
             optimizers.refuse_self_scaling(wrapped)
-            engines.warn_of_scaled_sums(wrapped, rule)
+            engines.refuse_scaled_sums(wrapped, rule)
         check_options(**options)
         _v1.train.Optimizer.__init__(self, use_locking=False, name=optimizer.get_name())
         AddsToCheckpoint.__init__(self, optimizer)
