@@ -71,11 +71,23 @@ class Report:
 
 
 class StalledError(FloatingPointError):
-    """Most steps are being skipped, and the scale cannot help. `report` has the details."""
+    """Most steps are being skipped, and the scale cannot help.
 
-    def __init__(self, report: Report) -> None:
+    Attributes:
+        report: What the scaler has seen.
+        batch: A batch of the stall, as the step takes it, or `None` if none was at hand.
+        diagnosis: What `diagnose` says of that batch, or `None` if it could not.
+    """
+
+    def __init__(
+        self, report: Report, explanation: str = "", batch: Any = None, diagnosis: Any = None
+    ) -> None:
         super().__init__(report)
-        self.report = report
+        self.report, self.batch, self.diagnosis = report, batch, diagnosis
+        self._explanation = explanation
+
+    def __str__(self) -> str:
+        return f"{self.report}\n{self._explanation}".rstrip()
 
 
 def fetch(scaler: Any, session: Any = None) -> dict[str, Any]:

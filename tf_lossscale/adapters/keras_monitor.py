@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_lossscale.adapters.keras_witness import FitWitness
 from tf_lossscale.diagnosis.program import MODEL_SCALER
 from tf_lossscale.monitoring.summaries import write_summaries
 from tf_lossscale.monitoring.watcher import Watching
@@ -19,6 +20,7 @@ class ScaleLogs:
 
     # Keras 3 may then go on training while it draws the bar.
     async_safe = True
+    model: Any
 
     def __init__(self, scaler: LossScaler) -> None:
         super().__init__()
@@ -40,7 +42,8 @@ class KerasMonitor(Watching):
     """Adds `loss_scale` and `skipped_steps` to the logs, and stops training on a stall.
 
     List it before the callbacks that should see those two, such as `TensorBoard`. It takes
-    `scaler`, `on_stall`, `trace`, `log_dir`, `every_n_steps` and `per_variable`: see `Watching`.
+    `scaler`, `on_stall`, `trace`, `log_dir`, `every_n_steps`, `per_variable` and `evidence_dir`:
+    see `Watching`.
     """
 
     model: Any
@@ -59,6 +62,8 @@ class KerasMonitor(Watching):
                 "wrapper, or pass the scaler, as in LossScaleMonitor(scaler)."
             )
         self._watcher = self._watch(scaler)
+        self._witness = FitWitness.attend(self.model, scaler)
+        self._witness.evidence_dir = self._evidence_dir or self._witness.evidence_dir
         if self._log_dir is not None:
             self._writer = tf.summary.create_file_writer(self._log_dir)
 
@@ -67,7 +72,7 @@ class KerasMonitor(Watching):
         self._watcher.after_step()
         self._add_to(logs)
         self._summarize()
-        self._watcher.act_on_stall()
+        self._watcher.act_on_stall(self._witness)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         """Adds the two values to the epoch's logs."""
@@ -75,6 +80,7 @@ class KerasMonitor(Watching):
 
     def on_train_end(self, logs: Any = None) -> None:
         """Writes the last summaries."""
+        self._witness.leave()
         self._summarize(at_end=True)
         if self._writer is not None:
             self._writer.close()

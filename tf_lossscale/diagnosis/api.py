@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+import inspect
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -17,12 +20,13 @@ from tf_lossscale.diagnosis.interpreter import Shared, needs_what_was_left_out
 from tf_lossscale.diagnosis.layers import rows_of
 from tf_lossscale.diagnosis.magnitudes import peak
 from tf_lossscale.diagnosis.narrowed import Narrowing
-from tf_lossscale.diagnosis.program import Program, cannot_diagnose, trace
+from tf_lossscale.diagnosis.program import Program, cannot_diagnose, named_leaves, trace
 from tf_lossscale.diagnosis.result import Details, Diagnosis
 from tf_lossscale.diagnosis.scales import Scales, Search
 from tf_lossscale.diagnosis.twin import TwinRun
 from tf_lossscale.diagnosis.words import first_few, power
-from tf_lossscale.step.skipping import unique_names
+from tf_lossscale.monitoring.evidence import CallWitness, Scene
+from tf_lossscale.step.skipping import unique_names, variable_name
 
 _OPS_NAMED = 3
 _LESS_ROUNDING = " Computing more layers in float32 may, and so may `autocast=True` in float32."
@@ -46,6 +50,37 @@ def diagnose(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Diagnosi
             change something, such as drawing from an iterator.
     """
     return diagnose_program(trace(step, args, kwargs))
+
+
+def diagnose_at_stall(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Diagnosis:
+    """`diagnose`, where the user has not asked for it."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Tracing the step has given them once already.
+        program = trace(step, args, kwargs)
+    return diagnose_program(dataclasses.replace(program, runs_python=False))
+
+
+def _scene_of(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Scene:
+    """A stall in this call of a rewritten step."""
+    bound = inspect.signature(step).bind(*args, **kwargs)
+
+    def save(path: str) -> None:
+        variables = step.get_concrete_function(*args, **kwargs).variables
+        names = unique_names([variable_name(variable) for variable in variables])
+        values = [variable.read_value() for variable in variables]
+        tf.raw_ops.SaveV2(
+            prefix=path, tensor_names=names, shape_and_slices=[""] * len(names), tensors=values
+        )
+
+    return Scene(
+        dict(bound.arguments) if bound.kwargs else bound.args,
+        [leaf for pair in bound.arguments.items() for leaf in named_leaves(*pair)],
+        lambda: diagnose_at_stall(step, args, kwargs),
+        save,
+    )
+
+
+CallWitness.scene_of = _scene_of
 
 
 def diagnose_program(program: Program) -> Diagnosis:
@@ -99,6 +134,8 @@ def _verdict(
     autocast: Narrowing, works: tuple[float, float] | None, findings: list[Finding]
 ) -> str:
     share = "" if autocast.share is None else f"{autocast.share:.0%} of "
+    if autocast.is_forecast and autocast.share is None:
+        return "This step has no float16, and so needs no loss scale."
     if autocast.is_forecast:
         would = f"would run {share}its heavy arithmetic in float16"
         if not autocast.share:

@@ -142,7 +142,9 @@ class Interpreter(abc.ABC, Generic[Item]):
         given = self.shared.program.given.get(value)
         if given is None:
             return Missing(site)
-        return Cell(self.given(value)) if given.kind == "variable" else self.given(value)
+        # A reference variable is only read, since the ops that write one cannot run here.
+        is_resource = given.kind == "variable" and value.dtype == tf.resource
+        return Cell(self.given(value)) if is_resource else self.given(value)
 
     def _tapped(self, site: Site, tap: Tap, item: Any) -> Any:
         if item is _DEAD:

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tf_lossscale._tf.eager_ops import run_op
 from tf_lossscale._tf.ops import is_stateful
+from tf_lossscale._tf.plain_variables import plain_variable
 from tf_lossscale.diagnosis.program import Program
 from tf_lossscale.graph_rewrite.view.facts import HALVES, writes
 from tf_lossscale.graph_rewrite.view.graph import Node
@@ -104,13 +105,15 @@ class Kernel:
         self.is_random = _RANDOM.search(node.type) is not None
         self.is_python = _PYTHON.fullmatch(node.type) is not None
         self.is_stateful = is_stateful(op)
-        harmless = self.is_random or self.is_python or _HARMLESS.fullmatch(node.type)
+        harmless = self.is_random or _HARMLESS.fullmatch(node.type) is not None
+        harmless = harmless or (self.is_python and program.runs_python)
         calls = any(
             one.HasField("func") or one.list.func for one in op.node_def.attr.values() if values
         )
-        self.has_effect = calls or (self.is_stateful and not harmless)
         self.is_for_variables = _FOR_VARIABLES.match(node.type) is not None
         self.writes = any(writes(node, slot) for slot in range(len(node.inputs)))
+        # An op that writes a reference variable does not count as stateful.
+        self.has_effect = calls or self.writes or (self.is_stateful and not harmless)
 
     def run(
         self, inputs: Sequence[tf.Tensor], variables: Sequence[int] = (), *, wide: bool = False
@@ -121,7 +124,7 @@ class Kernel:
         """
         if self._constants:
             return [self._constants[wide]]
-        copies = {at: tf.Variable(inputs[at], trainable=False) for at in variables}
+        copies = {at: plain_variable(inputs[at]) for at in variables}
         inputs = [copies[at].handle if at in copies else one for at, one in enumerate(inputs)]
         outputs = run_op(self._node.type, inputs, self._attributes[wide], len(self._node.outputs))
         if self._pole is not None and inputs[0].dtype.is_floating:

@@ -37,7 +37,7 @@ class Narrowing(Library):
         self._undo(root)
         self.is_forecast = not asked and not grappler_narrows() and is_all_wide(root.graph)
         self.share: float | None = None
-        if asked or self.is_forecast:
+        if (asked or self.is_forecast) and not root.graph.finalized:
             # This edits the graph, and leaves the view of it as it is.
             choices = narrow(root.graph, targets)
             self._ops.update(choice.op for choice in choices if choice.why_not is None)

@@ -53,6 +53,7 @@ class Program:
         notes: What the user should know about how the step was obtained.
         is_compiled: Whether XLA compiles the whole step.
         is_narrowed: Whether Grappler will turn some ops to half precision, which no run here does.
+        runs_python: Whether a `py_function` may run. Unasked it must not, as it may do anything.
         nan_arguments: The arguments that are NaN but no tensor, and so constants of the graph.
     """
 
@@ -66,6 +67,7 @@ class Program:
     notes: tuple[str, ...] = ()
     is_compiled: bool = False
     is_narrowed: bool = False
+    runs_python: bool = True
     nan_arguments: tuple[str, ...] = ()
 
     def name_of(self, given: Given, layer: str) -> str:

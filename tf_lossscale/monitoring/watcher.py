@@ -7,8 +7,9 @@ import logging
 import os
 from typing import Any
 
+from tf_lossscale.monitoring.evidence import Witness, check_evidence_dir
 from tf_lossscale.monitoring.trace import TraceWriter
-from tf_lossscale.report import Report, StalledError
+from tf_lossscale.report import Report
 from tf_lossscale.scaler import LossScaler
 
 _logger = logging.getLogger("tf_lossscale")
@@ -20,11 +21,12 @@ class Watching:
     Args:
         scaler: A `LossScaler`, or a wrapper or a rewritten step that has one. The default is
             the model's for a monitor, and every scaler in the graph for a hook.
-        on_stall: "raise" ends training with a `StalledError`; "warn" only logs the diagnosis.
+        on_stall: "raise" ends training with a `StalledError`; "warn" only logs its text.
         trace: A CSV file that gets a row after each step, for `tf-lossscale replay`.
         log_dir: A directory for TensorBoard summaries of the scale, amax and headroom.
         every_n_steps: How many steps lie between summaries.
         per_variable: Whether summaries include each variable's amax and headroom.
+        evidence_dir: A directory that gets each stall's batch, a checkpoint and their diagnosis.
     """
 
     def __init__(
@@ -36,6 +38,7 @@ class Watching:
         log_dir: str | os.PathLike[str] | None = None,
         every_n_steps: int = 100,
         per_variable: bool = False,
+        evidence_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         # A v1 wrapper is not asked for its scaler yet: that belongs to a graph still to come.
         has_scaler = inspect.getattr_static(scaler, "scaler", None) is not None
@@ -57,6 +60,7 @@ class Watching:
         self._on_stall, self._every_n_steps, self._trace = on_stall, every_n_steps, trace
         self._log_dir = None if log_dir is None else os.fspath(log_dir)
         self._per_variable = per_variable
+        self._evidence_dir = check_evidence_dir(evidence_dir)
 
     def _watch(self, scaler: LossScaler, session: Any = None) -> Watcher:
         trace = None if self._trace is None else TraceWriter(self._trace)
@@ -104,10 +108,11 @@ class Watcher:
             self._summarized = steps
         return due
 
-    def act_on_stall(self) -> None:
+    def act_on_stall(self, witness: Witness) -> None:
         """Raises `StalledError`, or warns once for each stall."""
         if self.latest.stalled and self._on_stall == "raise":
-            raise StalledError(self.latest)
+            raise witness.error(self.latest, ends_run=True)
         if self.latest.stalled and not self._warned:
-            _logger.warning("%s", self.latest)
+            error = witness.error(self.latest, ends_run=False)
+            _logger.warning("%s%s", self.latest, str(error).removeprefix(str(self.latest)))
         self._warned = self.latest.stalled

@@ -6,10 +6,12 @@ could have come about since the last look.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import warnings
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -81,7 +83,35 @@ class Alarm:
         self._due = 1
         self._steps_at_look = 0
         self._told_of_stall = self._told_of_zeros = False
-        self._monitored = self._was_eager = False
+        self._monitored = self._was_eager = self._is_witnessed = False
+        self._witness: weakref.ref[Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_witness": None}
+
+    @contextlib.contextmanager
+    def witnessed_by(self, witness: Any) -> Iterator[None]:
+        """Has a `Witness` explain a stall in these steps, until others are run."""
+        before, self._is_witnessed = self._is_witnessed, True
+        self._witness = weakref.ref(witness)
+        try:
+            yield
+        finally:
+            self._is_witnessed = before
+
+    def error(self, report: Any, *, ends_run: bool) -> Exception | None:
+        """The `StalledError` with its explanation, if the latest step had a witness."""
+        witness = None if self._witness is None else self._witness()
+        return None if witness is None else witness.error(report, ends_run=ends_run)
+
+    def may_stall(self, steps: int) -> bool:
+        """Whether the next call, of so many steps, could end in a stall that is noticed."""
+        fruitless, patience = self._trend.last.fruitless, self._scaler.patience
+        if not self._monitored:
+            if self._calls + 1 < self._due or not tf.executing_eagerly():
+                return False
+            fruitless = int(self._scaler.state.fruitless_skips.numpy())
+        return max(fruitless, self._trend.lead) >= max(patience - steps, min(patience - 1, 1))
 
     def skips_mostly(self, values: Mapping[str, Any]) -> bool:
         """Takes in the scaler's values, and says whether it has skipped most steps for long."""
@@ -129,6 +159,7 @@ class Alarm:
         if eager and not self._was_eager:
             self._was_eager, self._told_of_stall = True, self._monitored and self._told_of_stall
         self._calls += 1
+        self._witness = self._witness if self._is_witnessed else None
         if self._calls >= self._due:
             self._monitored = False
             self.check(session)
@@ -142,7 +173,8 @@ class Alarm:
         if report.stalled and self.raises:
             self._scaler.raise_if_stalled(session)
         if report.stalled and not self._told_of_stall:
-            warnings.warn(str(report), RuntimeWarning, stacklevel=1)
+            text = str(self.error(report, ends_run=False) or report)
+            warnings.warn(text, RuntimeWarning, stacklevel=1)
         self._note(report)
 
     def leave_to_monitor(self, report: Any) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -11,13 +12,14 @@ import tensorflow as tf
 from tf_lossscale._tf.eager_ops import eager_mode
 from tf_lossscale._tf.estimators import warm_start_settings
 from tf_lossscale._tf.handles import handle_of
-from tf_lossscale._tf.noting import noting
+from tf_lossscale._tf.noting import Noted, noting
 from tf_lossscale._tf.sessions import asks_for_half_precision
 from tf_lossscale.diagnosis.api import diagnose_program
 from tf_lossscale.diagnosis.narrowed import Narrowing
 from tf_lossscale.diagnosis.program import Given, Program, cannot_diagnose, named_leaves
 from tf_lossscale.diagnosis.result import Diagnosis
 from tf_lossscale.graph_rewrite.view.graph import Body, Node
+from tf_lossscale.step.replicas import copies_of
 from tf_lossscale.step.skipping import variable_name
 from tf_lossscale.v1.saving import allow_fresh_scaler_by_default
 
@@ -46,17 +48,6 @@ def diagnose(estimator: Any, input_fn: Callable[..., Any]) -> Diagnosis:
         body = Body(graph, [train_op])
         body.outputs = [body.value_of(spec.loss)]
         library = Narrowing(body, [train_op], asked=False)
-        batch = {
-            body.value_of(tensor): name
-            for name, leaf in named_leaves("features", features) + named_leaves("labels", labels)
-            for tensor in tf.nest.flatten(leaf, expand_composites=True)
-            if tf.is_symbolic_tensor(tensor)
-        }
-        variables = {
-            body.value_of(handle_of(variable)): variable
-            for variable in _v1.global_variables() + _v1.local_variables()
-        }
-        reads = {value: _read(value.tensor) for value in variables}
         if not checkpoint and (warm_start := warm_start_settings(estimator)):
             _v1.train.warm_start(*warm_start)
         allow_fresh_scaler_by_default(graph)
@@ -64,41 +55,60 @@ def diagnose(estimator: Any, input_fn: Callable[..., Any]) -> Diagnosis:
             spec.scaffold, config=config.session_config, checkpoint_filename_with_path=checkpoint
         )
         with _v1.train.MonitoredSession(creator, hooks=[_RunsFirst(start)]) as session:
-            values = _first_batch(session, {value: value.tensor for value in batch})
-            values.update(session.run(reads))
-            with eager_mode():
-                given = {v: Given("argument", n, tf.constant(values[v])) for v, n in batch.items()}
-                for value, one in variables.items():
-                    stored = tf.constant(values.pop(value))
-                    given[value] = Given("variable", variable_name(one), stored, one.trainable)
-
-            def run_outside(node: Node, inputs: list[tf.Tensor | None]) -> list[tf.Tensor]:
-                fed = zip(node.op.inputs, inputs, strict=True)
-                feed = {name: tensor.numpy() for name, tensor in fed if tensor is not None}
-                return [tf.constant(array) for array in session.run(node.op.outputs, feed)]
-
-            notes = () if checkpoint else (_NO_CHECKPOINT,)
-            narrowed = asks_for_half_precision(config.session_config)
-            return diagnose_program(
-                Program(
-                    body,
-                    given,
-                    noted,
-                    library,
-                    run_outside=run_outside,
-                    notes=notes,
-                    is_narrowed=narrowed,
-                )
+            batch = {"features": features, "labels": labels}
+            values = _first_batch(session, {one.name: one for _, one in named_tensors(batch)})
+            program = dataclasses.replace(
+                program_in(session, body, noted, library, batch, values),
+                notes=() if checkpoint else (_NO_CHECKPOINT,),
+                is_narrowed=asks_for_half_precision(config.session_config),
             )
+            return diagnose_program(program)
+
+
+def named_tensors(batch: Mapping[str, Any]) -> list[tuple[str, tf.Tensor]]:
+    """The tensors in some nests, each named as Python would reach it."""
+    found = []
+    for name, leaf in (leaf for pair in batch.items() for leaf in named_leaves(*pair)):
+        parts = list(filter(tf.is_symbolic_tensor, tf.nest.flatten(leaf, expand_composites=True)))
+        found += [(f"{name}.{at}" if len(parts) > 1 else name, t) for at, t in enumerate(parts)]
+    return found
+
+
+def program_in(
+    session: Any,
+    body: Body,
+    noted: Noted,
+    library: Narrowing,
+    batch: Mapping[str, Any],
+    values: Mapping[str, Any],
+) -> Program:
+    """A Session's step, with its variables as they are. `values` has the batch, by tensor name."""
+    keys = _v1.GraphKeys.GLOBAL_VARIABLES, _v1.GraphKeys.LOCAL_VARIABLES
+    variables = [
+        c for key in keys for one in body.graph.get_collection(key) for c in copies_of(one)
+    ]
+    stored = session.run(variables)
+    with eager_mode():
+        given = {
+            body.value_of(tensor): Given("argument", name, tf.constant(values[tensor.name]))
+            for name, tensor in named_tensors(batch)
+        }
+        for variable in reversed(variables):
+            name, tensor = variable_name(variable), tf.constant(stored.pop())
+            value = body.value_of(handle_of(variable))
+            given[value] = Given("variable", name, tensor, variable.trainable)
+
+    def run_outside(node: Node, inputs: list[tf.Tensor | None]) -> list[tf.Tensor]:
+        fed = zip(node.op.inputs, inputs, strict=True)
+        feed = {name: tensor.numpy() for name, tensor in fed if tensor is not None}
+        return [tf.constant(array) for array in session.run(node.op.outputs, feed)]
+
+    return Program(body, given, noted, library, run_outside=run_outside)
 
 
 def _as_resource(create: Callable[..., Any], **options: Any) -> Any:
     """Reference variables have no eager ops. Both kinds read the same checkpoints."""
     return create(**{**options, "use_resource": True})
-
-
-def _read(handle: tf.Tensor) -> tf.Tensor:
-    return tf.raw_ops.ReadVariableOp(resource=handle, dtype=handle.op.get_attr("dtype"))
 
 
 def _batch(estimator: Any, input_fn: Callable[..., Any]) -> tuple[Any, Any, tf.Operation]:

@@ -14,6 +14,7 @@ from tf_lossscale.precision.advice import is_all_wide
 from tf_lossscale.rules import Identity
 from tf_lossscale.scaler import scalers_in
 from tf_lossscale.v1.saving import allow_fresh_scaler_by_default
+from tf_lossscale.v1.witness import SessionWitness
 
 _v1 = tf.compat.v1
 _WATCHED = ("tf_lossscale", "watched")
@@ -29,7 +30,8 @@ class LossScaleHook(Watching, tf.compat.v1.train.SessionRunHook):
     """Logs skips, writes summaries and a trace, and stops training on a stall.
 
     It also lets the graph's saver restore a checkpoint from before scaling was added. It takes
-    `scaler`, `on_stall`, `trace`, `log_dir`, `every_n_steps` and `per_variable`: see `Watching`.
+    `scaler`, `on_stall`, `trace`, `log_dir`, `every_n_steps`, `per_variable` and `evidence_dir`:
+    see `Watching`.
     """
 
     def begin(self) -> None:
@@ -60,15 +62,23 @@ class LossScaleHook(Watching, tf.compat.v1.train.SessionRunHook):
         if scaling and not rewrites_to_half_precision(session) and is_all_wide(session.graph):
             warnings.warn(_NOTHING_TO_SCALE, RuntimeWarning, stacklevel=1)
         self._watchers = [self._watch(one, session) for one in self._scalers]
+        self._witnesses = [SessionWitness(self._evidence_dir) for _ in self._scalers]
+
+    def before_run(self, run_context: Any) -> Any:
+        """Fetches the batch as well, if this run could end in a stall."""
+        if not any(one._alarm.may_stall(1) for one in self._scalers):
+            return None
+        return _v1.train.SessionRunArgs(self._witnesses[0].fetches(run_context))
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
         """Records the step, and acts on a stall."""
-        for watcher in self._watchers:
+        for watcher, witness in zip(self._watchers, self._witnesses, strict=True):
+            witness.after_run(run_context, run_values.results)
             steps = watcher.latest.steps
             # A run that trained nothing says nothing about a stall that was restored.
             if watcher.after_step(run_context.session).steps != steps:
                 self._summarize(watcher, run_context.session)
-                watcher.act_on_stall()
+                watcher.act_on_stall(witness)
 
     def end(self, session: Any) -> None:
         """Writes the last summaries."""

@@ -1,0 +1,11 @@
+"""Variables that no strategy mirrors, and no Keras model hears of."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+from tensorflow.python.ops import resource_variable_ops
+
+
+def plain_variable(value: tf.Tensor) -> tf.Variable:
+    """`tf.Variable(value)`, whatever scopes are open."""
+    return resource_variable_ops.ResourceVariable(value, trainable=False)
