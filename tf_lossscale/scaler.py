@@ -512,4 +512,4 @@ class LossScaler(tf.Module):
         """Raises `StalledError`, carrying the diagnosis, if training has stalled."""
         report = self.report(session)
         if report.stalled:
-            raise StalledError(report)
+            raise self._alarm.error(report, ends_run=True) or StalledError(report)

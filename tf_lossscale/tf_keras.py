@@ -242,6 +242,7 @@ class LossScaleMonitor(KerasMonitor, _Callback):
 
 class _ScaleLogs(ScaleLogs, NeedsBatchesOnlyForTheBar, _Callback):
     def on_train_begin(self, logs: Any = None) -> None:
+        super().on_train_begin(logs)
         _show_latest_values()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,7 @@ from tf_lossscale.graph_rewrite.claiming import (
 from tf_lossscale.graph_rewrite.errors import refusal
 from tf_lossscale.graph_rewrite.plan import Plan, joined
 from tf_lossscale.graph_rewrite.rewriter import Listed, Warner
+from tf_lossscale.monitoring.evidence import CallWitness, check_evidence_dir
 from tf_lossscale.scaler import LossScaler
 
 _plain = tf.autograph.experimental.do_not_convert
@@ -42,6 +44,7 @@ class _Request:
     listed: Listed
     loss: Any
     autocast: bool
+    evidence_dir: str | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -78,6 +81,10 @@ class _Traces:
     @functools.cached_property
     def request(self) -> _Request:
         return self._source.request() if isinstance(self._source, _Method) else self._source
+
+    @functools.cached_property
+    def witness(self) -> CallWitness:
+        return CallWitness(self.request.evidence_dir)
 
 
 class _Trace:
@@ -195,7 +202,11 @@ class Rewritten(tf.Module):
         function, traces = self._function(), self._traces
         if tf.config.functions_run_eagerly():
             traces.warn(_NOT_EAGER.format(self.__name__))
-        return function(*args, **kwargs)
+        if not tf.executing_eagerly():
+            return function(*args, **kwargs)
+        traces.witness.call = self, args, kwargs
+        with self.scaler._alarm.witnessed_by(traces.witness):
+            return function(*args, **kwargs)
 
     def get_concrete_function(self, *args: Any, **kwargs: Any) -> Any:
         """The rewritten graph for these arguments, as with a `tf.function`."""
@@ -226,6 +237,7 @@ def rewrite(
     advance: Any = (),
     loss: Callable[[Any], Any] | None = None,
     autocast: bool = False,
+    evidence_dir: str | os.PathLike[str] | None = None,
 ) -> Any:
     """Adds loss scaling to the graph of a training step, leaving the step itself alone.
 
@@ -240,16 +252,24 @@ def rewrite(
         advance: Variables that a skipped step still writes, given in the same way.
         loss: Picks the loss from `fn`'s result, if it is not what the step differentiates.
         autocast: Whether to run a float32 step's matrix products and convolutions in float16.
+        evidence_dir: A directory that gets each stall's batch, a checkpoint and their diagnosis.
 
     Returns:
         A callable like `fn` that always runs as a graph, with `.scaler` and `.plan`. Its first
         call raises `RewriteError` for a step that cannot be made safe.
     """
     rewriter.check_autocast(autocast)
+    evidence_dir = check_evidence_dir(evidence_dir)
     note_targets()
     if fn is None:
         return functools.partial(
-            rewrite, scaler=scaler, protect=protect, advance=advance, loss=loss, autocast=autocast
+            rewrite,
+            scaler=scaler,
+            protect=protect,
+            advance=advance,
+            loss=loss,
+            autocast=autocast,
+            evidence_dir=evidence_dir,
         )
     if isinstance(fn, Rewritten):
         raise refusal(None, "the function is rewritten already, and one scaler must be in force.")
@@ -261,4 +281,4 @@ def rewrite(
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a function of the step's result, but is {loss!r}.")
     scaler = scaler if isinstance(scaler, LossScaler) else as_rule(scaler)
-    return Rewritten(_Request(fn, scaler, Listed(protect, advance), loss, autocast))
+    return Rewritten(_Request(fn, scaler, Listed(protect, advance), loss, autocast, evidence_dir))

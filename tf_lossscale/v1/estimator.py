@@ -22,6 +22,7 @@ from tf_lossscale.step.protection import protected_variables
 from tf_lossscale.v1.hook import DefaultHook
 from tf_lossscale.v1.rewrite_graph import rewrite_graph
 from tf_lossscale.v1.saving import allow_fresh_scaler, include_scaler
+from tf_lossscale.v1.witness import note_batch
 
 _v1 = tf.compat.v1
 _ARGUMENTS = ("features", "labels", "mode", "params", "config")
@@ -96,6 +97,7 @@ def rewrite_model_fn(
         scaler = replicas.across_replicas(lambda _: LossScaler(rule, **options), None)
         with in_place_of_keras_wrapper(), explaining_mixed_types():
             spec = build()
+        note_batch(arguments.get("features"), arguments.get("labels"))
         built = _Built(spec, protected_variables(protect), advanced_variables(advance))
         train_op = replicas.across_replicas(lambda all_: _rewrite(all_, scaler, autocast), built)
         if isinstance(spec.scaffold.saver, _v1.train.Saver):
