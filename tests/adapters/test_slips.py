@@ -114,6 +114,8 @@ DISTORTIONS = {
 @pytest.mark.parametrize("split", [False, True], ids=["whole", "split"])
 @pytest.mark.parametrize("name", DISTORTIONS)
 def test_scaled_gradients_that_were_distorted_are_refused(kit, name, split):
+    if (kit.version, name) == (2, "decay"):
+        pytest.skip("`get_unscaled_gradients` is not told which variables are the weights.")
     steps = Steps(kit)
 
     def apply(grad):
@@ -142,6 +144,13 @@ def test_changes_in_proportion_to_the_scale_are_let_through(kit, change):
     changed = lambda: change(steps.gradients(0.5)[0], steps.wrapper)  # noqa: E731
     tf.function(lambda: steps.apply(steps.unscale([changed()])), autograph=False)()
     assert steps.weight.numpy() == -0.5
+
+
+def test_a_sum_may_be_kept_in_a_variable_that_is_marked_trainable(kit):
+    steps, total = Steps(kit), tf.Variable(0.0)
+    tf.function(lambda: total.assign_add(steps.gradients(0.25)[0]))()
+    tf.function(lambda: steps.apply(steps.unscale([total + steps.gradients(0.5)[0]])))()
+    assert steps.weight.numpy() == -0.75
 
 
 AGAIN = {

@@ -351,7 +351,7 @@ def test_accumulation_is_as_on_the_bare_optimizer(make):
 
 def test_clipnorm_on_the_wrapper_is_forwarded_or_refused(make, kind):
     with pytest.raises(TypeError, match="clipnorm"):
-        make(options={"clipnorm": 0.25})
+        make(options={"clipnorm": 0.25}).train([CLEAN])
     if issubclass(kind, entries.KerasWrapper):
         entry = make()
         entry.model.optimizer.clipnorm = 0.25

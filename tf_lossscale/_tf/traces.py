@@ -39,11 +39,6 @@ def is_ordered(graph: tf.Graph) -> bool:
     return bool(graph.building_function and graph._add_control_dependencies)
 
 
-def variables_used(graph: tf.Graph) -> list[tf.Variable]:
-    """The variables that a function has used so far. Its public list is filled at the end."""
-    return list(graph._watched_variables)
-
-
 def number_of(op: tf.Operation) -> int:
     """An op's place in its graph. It is at most the `version` that the graph had afterwards."""
     return int(op._id)

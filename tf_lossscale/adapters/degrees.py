@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_lossscale._tf.traces import variables_used
 from tf_lossscale.graph_rewrite.view import op_kinds
 from tf_lossscale.graph_rewrite.view.facts import is_zero
 from tf_lossscale.graph_rewrite.view.graph import Body, Library, Node, Value, reach
@@ -56,8 +55,13 @@ _CURVED = ("Ceil", "Exp", "Floor", "Log", "Log1p", "Relu6", "Round", "Sigmoid", 
 _EPSILON = 1e-6
 
 
-def refuse_distorted(grads: Sequence[tf.Tensor], scale: tf.Variable, call: str) -> None:
-    """Raises if a graph shows that one of these gradients is not in proportion to the scale."""
+def refuse_distorted(
+    grads: Sequence[tf.Tensor], variables: Sequence[Any], scale: tf.Variable, call: str
+) -> None:
+    """Raises if a graph shows that one of these gradients is not in proportion to the scale.
+
+    `variables` are the weights, as far as they are known. Any other may hold a sum of gradients.
+    """
     graph = tf.compat.v1.get_default_graph()
     own = [one for one in grads if tf.is_symbolic_tensor(one) and one.graph is graph]
     changed = [one for one in own if one.op.inputs and not Stack(one.op).differentiations]
@@ -66,8 +70,7 @@ def refuse_distorted(grads: Sequence[tf.Tensor], scale: tf.Variable, call: str) 
     body, library = Body(graph), Library()
     inside = {id(outer): body.value_of(inner) for outer, inner in graph.captures}
     scales = {inside.get(id(copy.handle)) for copy in copies_of(scale)}
-    trained = (copy for one in variables_used(graph) if one.trainable for copy in copies_of(one))
-    weights = {inside.get(id(copy.handle)) for copy in trained}
+    weights = {inside.get(id(copy.handle)) for one in variables for copy in copies_of(one)}
     for value in map(body.value_of, changed):
         nodes = _leading_to([value])
         # A step that reads the scale knows of it, as when it clips at a multiple of it.

@@ -144,7 +144,7 @@ class Handover:
             scale = tf.where(made, flight.notes.scale, math.inf)
         flight.notes = flight.notes._replace(scale=scale)
 
-    def _unscale(self, grads: Any) -> tuple[Any, GradientStats]:
+    def _unscale(self, grads: Any, variables: Sequence[Any] = ()) -> tuple[Any, GradientStats]:
         """Unscales by the scale that the loss got, even if there has been an update since."""
         flight = self._flights.here
         if flight.tally.scalings and not flight.tally.usable:
@@ -154,7 +154,9 @@ class Handover:
             scaled_twice.refuse_scaled_in_calls(tf.compat.v1.get_default_graph())
         if not isinstance(self._scaler.rule, Identity):
             _supersede(grads)
-            refuse_distorted(_tensors(grads), self._scaler.state.scale, self._unscale_call)
+            refuse_distorted(
+                _tensors(grads), variables, self._scaler.state.scale, self._unscale_call
+            )
             by_edge = flight.tally.is_whole and not tf.executing_eagerly()
             scale = flight.tally.scale if by_edge else notes.scale
         return self._scaler.unscale(grads, notes.loss, scale=scale)
@@ -218,7 +220,7 @@ class Handover:
     def unscale_and_finish(self, grads: Any, variables: Sequence[Any]) -> tuple[Any, GradientStats]:
         """Both in one call, which leaves nothing to be noted in between."""
         spend = self._pay(variables)
-        results = self._unscale(grads)
+        results = self._unscale(grads, variables)
         spend()
         return results
 

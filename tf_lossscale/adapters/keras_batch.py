@@ -70,7 +70,8 @@ class Batch:
 
         def create(next_creator: Callable[..., Any], **options: Any) -> Any:
             variable = next_creator(**options)
-            keep([] if variable.trainable else [variable])
+            if tf.executing_eagerly() and not variable.trainable:
+                keep([variable])
             return variable
 
         model, flights = self._model, [scaler._flights.here for scaler in self._scalers]
