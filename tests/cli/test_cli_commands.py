@@ -163,8 +163,9 @@ def test_rewrite_gets_its_operands_and_flags(monkeypatch):
     calls = []
     module = types.SimpleNamespace(run=lambda *args, **kwargs: calls.append((args, kwargs)))
     monkeypatch.setitem(sys.modules, "tf_lossscale.cli.rewrite", module)
-    assert main(["rewrite", "a", "--rule=torch", "b", "--train-op", "train"]) == 0
-    assert calls == [(("a", "b"), {"rule": "torch", "train_op": "train", "loss": None})]
+    assert main(["rewrite", "a", "--rule=torch", "b", "--train-op", "train", "--autocast"]) == 0
+    flags = {"rule": "torch", "train_op": "train", "loss": None, "autocast": True}
+    assert calls == [(("a", "b"), flags)]
 
 
 def test_doctor_passes_here(capsys):

@@ -9,6 +9,7 @@ import tensorflow as tf
 from narrowed import assert_rounded, error, normal
 
 import tf_lossscale as tfls
+from tf_lossscale.cli.main import main
 
 v1 = tf.compat.v1
 START = normal(16, 16, seed=1).numpy()
@@ -223,3 +224,19 @@ def test_bad_arguments():
             way_in(loss_of, autocast="bfloat16")
     with pytest.raises(TypeError, match="True or False"):
         tfls.enable_graph_rewrite(autocast="no")
+
+
+def test_a_saved_graph(tmp_path, capsys):
+    source, target = str(tmp_path / "old.meta"), str(tmp_path / "new.meta")
+    batch = normal(32, 16, size=1e5).numpy()
+    with tf.Graph().as_default():
+        loss = loss_of(v1.placeholder(tf.float32, [None, 16], "x"), tf.Variable(START))
+        v1.train.GradientDescentOptimizer(1).minimize(loss, name="train")
+        v1.train.export_meta_graph(source)
+    assert main(["rewrite", source, target, "--autocast"]) == 0
+    assert "Autocast: 100.0%" in capsys.readouterr().out
+    with tf.Graph().as_default(), v1.Session() as session:
+        v1.train.import_meta_graph(target)
+        session.run(v1.global_variables_initializer())
+        session.run("train", {"x:0": batch})
+        assert_rounded(START - session.run(v1.trainable_variables()[0]), true_gradient(batch))

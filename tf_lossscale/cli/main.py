@@ -42,7 +42,13 @@ class _Command:
 
 
 def _demo_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_integer("steps", 500, "Training steps of each run.", 1, flag_values=values)
+    flags.DEFINE_integer(
+        "steps",
+        500,
+        "Training steps; a quarter of them with the texture loss.",
+        1,
+        flag_values=values,
+    )
     flags.DEFINE_integer("seed", 0, "Seed of the first weights.", 0, 2**31 - 1, flag_values=values)
     flags.DEFINE_string("output", "demo.png", "Where to save the picture.", flag_values=values)
 
@@ -77,11 +83,14 @@ def _rewrite_flags(values: flags.FlagValues) -> None:
     )
     flags.DEFINE_string("train_op", None, "The name of the op that trains.", flag_values=values)
     flags.DEFINE_string("loss", None, "The name of the loss tensor.", flag_values=values)
+    flags.DEFINE_boolean(
+        "autocast", False, "Runs matrix products and convolutions in float16.", flag_values=values
+    )
 
 
 _COMMANDS = {
     "demo": _Command(
-        "Train one model in float32, in float16 and in rewritten float16.", (), _demo_flags
+        "Show two ways in which float16 training fails, and what mends each.", (), _demo_flags
     ),
     "doctor": _Command("Show the versions and the backend in use, and run a self-test."),
     "replay": _Command(

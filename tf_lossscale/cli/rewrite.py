@@ -15,7 +15,7 @@ from google.protobuf import message, text_format
 
 from tf_lossscale._tf.ops import add_control_inputs
 from tf_lossscale.config import as_rule
-from tf_lossscale.v1.graphs import ancestors
+from tf_lossscale.step.graphs import ancestors
 from tf_lossscale.v1.rewrite_graph import rewrite_graph
 
 v1 = tf.compat.v1
@@ -30,6 +30,7 @@ def run(
     rule: str | None = None,
     train_op: str | None = None,
     loss: str | None = None,
+    autocast: bool = False,
 ) -> None:
     """Writes a scaled copy of `source` to `target`, and prints the plan."""
     if os.path.exists(target) and os.path.samefile(source, target):
@@ -45,6 +46,7 @@ def run(
             op.outputs[0] if op.outputs else op,
             chosen,
             loss=None if loss is None else _tensor(graph, loss),
+            autocast=autocast,
         )
         initializers = [variable.initializer for variable in step.scaler.state.by_name.values()]
         _extend_initializers(graph, old_variables, initializers)
