@@ -71,6 +71,13 @@ def test_dynamic_shapes(name):
     check(with_gradients(fn), normal(*a), normal(*b, seed=1), input_signature=signature)
 
 
+def test_a_size_that_xla_knows_only_at_run_time():
+    def fn(x, weight):
+        return tf.nn.softmax(tf.tanh(tf.boolean_mask(x, x[:, 0] > 0) @ weight) @ weight) @ weight
+
+    check(fn, normal(40, 16), normal(16, 16, seed=1), compiled=True, share=2 / 3)
+
+
 @pytest.mark.parametrize("fn", [tf.matmul, lambda a, b: tf.einsum("...ij,jk->...ik", a, b)])
 def test_unknown_ranks(fn):
     check(fn, normal(2, 16, 16), normal(16, 16), input_signature=[tf.TensorSpec(None)] * 2)

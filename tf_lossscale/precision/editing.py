@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_lossscale._tf.ops import copy_op, in_control_flow_of, is_stateful, replace_tensor
+from tf_lossscale.step.graphs import ancestors
 
 AttrValue = tf.compat.v1.AttrValue
 
@@ -23,12 +24,7 @@ def live_ops(graph: tf.Graph, targets: Iterable[tf.Operation] = ()) -> list[tf.O
     if graph.building_function:
         pending += [tensor.op for tensor in graph.outputs]
         pending += [*graph.control_outputs, *filter(is_stateful, ops)]
-    live = set()
-    while pending:
-        op = pending.pop()
-        if op not in live:
-            live.add(op)
-            pending += [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+    live = ancestors(pending)
     return [op for op in ops if op in live]
 
 

@@ -159,8 +159,10 @@ class _Editor:
     """Narrows the heavy ops of one graph."""
 
     def __init__(self, graph: tf.Graph, ops: Sequence[tf.Operation], place: _Place) -> None:
-        self._graph, self._place = graph, place
+        self._place = place
         self._has_v1_loops = any(op.type == "Enter" for op in ops)
+        # A Session may be fed any tensor, so there nothing follows from the op that makes one.
+        self._sees_through = graph.building_function and not self._has_v1_loops
         self._narrowed: dict[object, Shifted] = {}
         self._recomputer = Recomputer()
 
@@ -231,8 +233,7 @@ class _Editor:
         if key in self._narrowed:
             return self._narrowed[key]
         source = tensor.op
-        # A Session may be fed any tensor, so there none is passed by.
-        if source.type in _REARRANGING and self._graph.building_function and not self._has_v1_loops:
+        if source.type in _REARRANGING and source.device == op.device and self._sees_through:
             values, unit = self._operand(source.inputs[0], op, after)
             twin = retyped(source, [values, *source.inputs[1:]], tf.float32, tf.float16)
             shifted = Shifted(twin.outputs[0], unit)
@@ -245,7 +246,7 @@ class _Editor:
         return shifted
 
     def _round(self, tensor: tf.Tensor) -> Shifted:
-        if tensor.op.type == "Softmax" and self._graph.building_function:
+        if tensor.op.type == "Softmax" and self._sees_through:
             return shifts.narrow(tensor, shifts.unit_of_softmax(tensor))
         measured, rounded = self._recomputer.twice(tensor) if self._place.xla else (tensor, tensor)
         return shifts.narrow(rounded, shifts.unit_of(measured))
