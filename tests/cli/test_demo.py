@@ -14,15 +14,18 @@ def _small_photo(tmp_path, monkeypatch):
     monkeypatch.setattr(sklearn.datasets, "load_sample_image", lambda _: photo)
 
 
-def _table(output):
-    rows = [line.rsplit(maxsplit=4) for line in output.splitlines() if line.startswith("float")]
-    return {name: cells for name, *cells in rows}
+def _tables(output):
+    def table(text):
+        rows = [line.rsplit(maxsplit=4) for line in text.splitlines() if line.startswith("float")]
+        return {name: cells for name, *cells in rows}
+
+    return map(table, output.split("With a texture loss"))
 
 
 def test_finds_a_scale_and_skips_the_planted_batch_and_says_so(capsys, tmp_path):
     assert main(["demo", "--steps=14", "--output=demo.svg"]) == 0
     output = capsys.readouterr().out
-    table = _table(output)
+    table, _ = _tables(output)
     assert list(table) == ["float32", "float16", "float16, rewritten"]
     assert table["float32"][2:] == table["float16"][2:] == ["-", "-"]
     skipped, scale = table["float16, rewritten"][2:]
@@ -33,11 +36,15 @@ def test_finds_a_scale_and_skips_the_planted_batch_and_says_so(capsys, tmp_path)
 
 
 def test_a_run_too_short_for_the_bad_batch_claims_none(capsys, tmp_path):
-    assert main(["demo", "--steps=3"]) == 0
+    assert main(["demo", "--steps=8"]) == 0
     output = capsys.readouterr().out
-    table = _table(output)
+    table, textured = _tables(output)
     loss, _, skipped, _ = table["float16, rewritten"]
     assert float(loss) == pytest.approx(float(table["float32"][0]), rel=0.01)
+    assert skipped == "0"
+    assert textured["float16"][0] == textured["float16, rewritten"][0] == "NaN"
+    loss, _, skipped, _ = textured["float32, autocast"]
+    assert float(loss) == pytest.approx(float(textured["float32"][0]), rel=0.01)
     assert skipped == "0"
     assert "Planted" not in output
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")

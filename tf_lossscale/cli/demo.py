@@ -1,13 +1,17 @@
-"""`tf-lossscale demo`: float16 loses small gradients, and the rewrite brings them back.
+"""`tf-lossscale demo`: two ways in which float16 fails, and what mends each.
 
 An autoencoder learns the 8x8 patches of a photo. Its loss is a plain mean over 814,080
-values, so each one's gradient is too small for float16. The rewritten run alone is also
-handed one bad batch, so that there is a step to skip.
+values, so each one's gradient is too small for float16, and loss scaling brings them back. The
+rewritten run alone is also handed one bad batch, so that there is a step to skip.
+
+Then the loss gains a texture term, as in style transfer. That is a matrix product beyond
+float16's range, which no loss scale reaches, and autocast does.
 """
 
 import dataclasses
 import math
 import timeit
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +27,25 @@ _PATCH = 8
 _DETAIL = np.s_[96:256, 128:368]
 _PLANTED = "one batch with pixels from 0 to 255, not 0 to 1"
 _CREDIT = "Detail of a photo by vultilion on Flickr, CC BY 2.0, as shipped with scikit-learn"
+# A run is given up after this many losses in a row that are not finite.
+_PATIENCE = 10
+
+
+class _Way(NamedTuple):
+    """One way to train, with the colour of its curve."""
+
+    name: str
+    policy: str
+    color: str
+    rewritten: bool = False
+    autocast: bool = False
+
+
+_FLOAT32 = _Way("float32", "float32", "0.2")
+_FLOAT16 = _Way("float16", "mixed_float16", "tab:red")
+_REWRITTEN = _Way("float16, rewritten", "mixed_float16", "tab:blue", rewritten=True)
+_AUTOCAST = _Way("float32, autocast", "float32", "tab:green", rewritten=True, autocast=True)
+_Loss = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 
 class _Scaling(NamedTuple):
@@ -45,11 +68,11 @@ class _Run:
     @property
     def lowest_loss(self) -> float:
         """A spike of Adam's only goes up, so this does not depend on where one happens to fall."""
-        return float(np.nanmin(self.losses))
+        return min(filter(math.isfinite, self.losses), default=math.nan)
 
 
 def run(*, steps: int, seed: int, output: str) -> None:
-    """Trains three ways, prints a table and saves a picture."""
+    """Trains with each loss in several ways, prints two tables and saves a picture."""
     figure = figure_for(output, "--output", "demo")
     require("PIL", "demo")
     photo = require("sklearn.datasets", "demo").load_sample_image("flower.jpg")
@@ -60,26 +83,33 @@ def run(*, steps: int, seed: int, output: str) -> None:
     tiles = photo.reshape(rows, _PATCH, columns, _PATCH, 3).swapaxes(1, 2)
     patches = tf.constant(tiles.reshape(rows * columns, -1))
     xla = _float16_is_slow()
+
+    def train(way: _Way, loss: _Loss, count: int, planted: int = 0) -> _Run:
+        numbers = progress_bar(1, count + 1, desc=f"{way.name:18}")
+        return _train(patches, way, loss, xla, seed, numbers, planted)
+
+    planted = _planted_step(steps)
     runs = {
-        name: _train(patches, policy, rewritten, xla, seed, progress_bar(steps, desc=f"{name:18}"))
-        for name, policy, rewritten in [
-            ("float32", "float32", False),
-            ("float16", "mixed_float16", False),
-            ("float16, rewritten", "mixed_float16", True),
-        ]
+        way: train(way, _pixel_loss, steps, planted if way.rewritten else 0)
+        for way in (_FLOAT32, _FLOAT16, _REWRITTEN)
     }
-    print(f"\n{_table(runs)}\n")
-    if planted := _planted_step(steps):
-        print(f"Planted at step {planted}, in the rewritten run only: {_PLANTED}.")
+    print(f"\nGradients too small for float16:\n\n{_table(runs)}\n")
+    if planted:
+        print(f"Planted at step {planted}, in the rewritten run only: {_PLANTED}.\n")
+    textured = {
+        way: train(way, _texture_loss, math.ceil(steps / 4))
+        for way in (_FLOAT32, _FLOAT16, _REWRITTEN, _AUTOCAST)
+    }
+    print(f"\nWith a texture loss, a product too large for float16:\n\n{_table(textured)}\n")
     if xla:
         print("This TensorFlow's float16 is slow, so the steps ran under XLA, on stock ops.")
     else:
         print(f"Gradients were checked by the {tfls.backend()} backend.")
     images = {
-        name: result.reconstruction.reshape(tiles.shape).swapaxes(1, 2).reshape(photo.shape)
-        for name, result in runs.items()
+        way.name: result.reconstruction.reshape(tiles.shape).swapaxes(1, 2).reshape(photo.shape)
+        for way, result in runs.items()
     }
-    _draw(figure, runs, {"original": photo, **images})
+    _draw(figure, runs, textured, {"original": photo, **images})
     figure.savefig(output, dpi=80)
     print(f"Saved {output}")
 
@@ -99,10 +129,24 @@ def _float16_is_slow() -> bool:
     return seconds(tf.float16) > 15 * seconds(tf.float32)
 
 
+def _pixel_loss(x: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_mean(tf.square(tf.cast(output, tf.float32) - x))
+
+
+def _texture_loss(x: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
+    """Also compares the Gram matrices, of pixels from 0 to 255 as style transfer has them."""
+
+    def gram(patches: tf.Tensor) -> tf.Tensor:
+        sums = tf.matmul(255 * patches, 255 * patches, transpose_a=True)
+        return tf.cast(sums, tf.float32) / (len(patches) * 255.0**2)
+
+    return _pixel_loss(x, output) + tf.reduce_mean(tf.square(gram(output) - gram(x)))
+
+
 def _train(
-    patches: tf.Tensor, policy: str, rewritten: bool, xla: bool, seed: int, steps: Any
+    patches: tf.Tensor, way: _Way, loss_of: _Loss, xla: bool, seed: int, steps: Any, planted: int
 ) -> _Run:
-    keras = tf.keras
+    keras, policy = tf.keras, way.policy
     keras.utils.set_random_seed(seed)
     hidden = [keras.layers.Dense(units, "tanh", dtype=policy) for units in (64, 32, 64)]
     # Uncentred pixels make training chaotic, so that rounding alone changes where it ends.
@@ -117,21 +161,25 @@ def _train(
     @tf.function(jit_compile=xla)
     def train_step(x: tf.Tensor) -> tf.Tensor:
         with tf.GradientTape() as tape:
-            loss = tf.reduce_mean(tf.square(tf.cast(model(x), tf.float32) - x))
+            loss = loss_of(x, model(x))
         grads = tape.gradient(loss, model.trainable_variables)
         optimizer.apply_gradients(zip(grads, model.trainable_variables, strict=True))
         return loss
 
-    step = tfls.rewrite(train_step, "adaptive") if rewritten else train_step
+    step = train_step
+    if way.rewritten:
+        step = tfls.rewrite(train_step, "adaptive", autocast=way.autocast)
     losses, scaling = [], []
-    for number, _ in enumerate(steps, 1):
-        if rewritten and number == _planted_step(len(steps)):
+    for number in steps:
+        if number == planted:
             step(patches * 255)
             losses.append(math.nan)
         else:
             losses.append(float(step(patches)))
-        if rewritten:
+        if way.rewritten:
             scaling.append(_latest_scaling(step.scaler))
+        if number >= _PATIENCE and not any(map(math.isfinite, losses[-_PATIENCE:])):
+            break
     return _Run(losses, scaling, np.asarray(model(patches), np.float32))
 
 
@@ -141,27 +189,34 @@ def _latest_scaling(scaler: tfls.LossScaler) -> _Scaling:
     return _Scaling(scale, limit, skipped=not scaler.last_applied)
 
 
-def _table(runs: dict[str, _Run]) -> str:
+def _table(runs: dict[_Way, _Run]) -> str:
+    def loss_cells(lowest: float) -> list[str]:
+        if math.isnan(lowest):
+            return ["NaN", "-"]
+        return [f"{lowest:.5f}", f"{lowest / runs[_FLOAT32].lowest_loss - 1:+.1%}"]
+
     rows = [
         [
-            name,
-            f"{result.lowest_loss:.5f}",
-            f"{result.lowest_loss / runs['float32'].lowest_loss - 1:+.1%}",
+            way.name,
+            *loss_cells(result.lowest_loss),
             sum(step.skipped for step in result.scaling) if result.scaling else "-",
             format_scale(result.scaling[-1].scale) if result.scaling else "-",
         ]
-        for name, result in runs.items()
+        for way, result in runs.items()
     ]
     return format_table(["run", "lowest loss", "vs float32", "skipped steps", "last scale"], rows)
 
 
-def _draw(figure: Any, runs: dict[str, _Run], images: dict[str, np.ndarray]) -> None:
-    figure.set_size_inches(12, 6.2)
-    top, bottom = figure.subfigures(2, height_ratios=[3, 2])
-    loss_axes, scale_axes = top.subplots(1, 2)
-    _draw_losses(loss_axes, runs)
-    _draw_scale(scale_axes, runs["float16, rewritten"].scaling)
-    for axes in loss_axes, scale_axes:
+def _draw(
+    figure: Any, runs: dict[_Way, _Run], textured: dict[_Way, _Run], images: dict[str, np.ndarray]
+) -> None:
+    figure.set_size_inches(15, 7.2)
+    top, bottom = figure.subfigures(2, height_ratios=[3, 2.3])
+    texture_axes, loss_axes, scale_axes = top.subplots(1, 3)
+    _draw_losses(texture_axes, textured, "A product too large for float16: autocast", 8)
+    _draw_losses(loss_axes, runs, "Gradients too small for float16: loss scaling", 3.4)
+    _draw_scale(scale_axes, runs[_REWRITTEN].scaling)
+    for axes in texture_axes, loss_axes, scale_axes:
         axes.spines[["top", "right"]].set_visible(False)
     for axes, (name, image) in zip(bottom.subplots(1, len(images)), images.items(), strict=True):
         axes.imshow(image[_DETAIL], interpolation="nearest")
@@ -170,14 +225,16 @@ def _draw(figure: Any, runs: dict[str, _Run], images: dict[str, np.ndarray]) -> 
     bottom.supxlabel(_CREDIT, fontsize="small", color="0.4")
 
 
-def _draw_losses(axes: Any, runs: dict[str, _Run]) -> None:
-    for (name, result), color in zip(runs.items(), ["0.2", "tab:red", "tab:blue"], strict=True):
+def _draw_losses(axes: Any, runs: dict[_Way, _Run], title: str, height: float) -> None:
+    for way, result in runs.items():
         numbers = np.arange(len(result.losses)) + 1
-        label = f"{name}: lowest {result.lowest_loss:.5f}"
-        axes.plot(numbers, result.losses, color=color, label=label)
+        failed = math.isnan(result.lowest_loss)
+        label = f"{way.name}: " + ("NaN" if failed else f"lowest {result.lowest_loss:.5f}")
+        style = "--" if way.autocast else "-"
+        axes.plot(numbers, result.losses, style, color=way.color, label=label)
     # The first steps' losses are far higher, and would flatten the rest.
-    lowest = min(result.lowest_loss for result in runs.values())
-    axes.set(title="Mean squared error", xlabel="step", ylim=(0.9 * lowest, 2.8 * lowest))
+    lowest = runs[_FLOAT32].lowest_loss
+    axes.set(title=title, xlabel="step", ylabel="loss", ylim=(0.9 * lowest, height * lowest))
     axes.legend(frameon=False, loc="upper right")
 
 
@@ -191,7 +248,7 @@ def _draw_scale(axes: Any, scaling: list[_Scaling]) -> None:
         axes.annotate(
             f"planted, in this run only:\n{_PLANTED}",
             (planted, scales[planted - 1]),
-            xytext=(0.62, 0.45),
+            xytext=(0.56, 0.45),
             textcoords="axes fraction",
             ha="center",
             arrowprops={"arrowstyle": "->", "shrinkB": 14},
