@@ -37,6 +37,11 @@ def model_at_work(model_type: type) -> Any:
     return _first(model_type, _locals(self=_ANY, model=KERAS_MODULES))
 
 
+def model_being_loaded() -> Any:
+    """The model that Keras 2 is reading from an `.h5` file."""
+    return next(_locals(model=KERAS_MODULES))
+
+
 def is_making_estimator() -> bool:
     """Whether `model_to_estimator` is running."""
     return any(True for _ in _locals(keras_model=("tensorflow_estimator.",)))

@@ -2,19 +2,22 @@
 
 They are tensors in the file, under the object's path, and the file's object graph does not name
 them. So `assert_consumed` passes whichever side lacks them, even where this library is absent.
-TensorFlow has no hook for that, so importing this module wraps two of its functions.
+TensorFlow has no hook for that, so importing this module wraps its functions.
 """
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import contextvars
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 import wrapt
-from tensorflow.python.checkpoint import graph_view, restore, save_util
+from tensorflow.python.checkpoint import async_checkpoint_helper, graph_view, restore, save_util
 from tensorflow.python.trackable.trackable_utils import escape_local_name
 
 
@@ -35,12 +38,25 @@ class Extra(NamedTuple):
 
 
 _extras: list[Extra] = []
+_in_exports = contextvars.ContextVar("in_exports", default=False)
 _optional: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+# For each asynchronous checkpoint's view, the values of the saves that have yet to be written.
+_queued: weakref.WeakKeyDictionary[Any, collections.deque[Any]] = weakref.WeakKeyDictionary()
 
 
 def add_to_checkpoints(extra: Extra) -> None:
     """Has every checkpoint from now on save and restore these values. An export gets none."""
     _extras.append(extra)
+
+
+@contextlib.contextmanager
+def also_in_exports() -> Iterator[None]:
+    """For a SavedModel that is written to go on training from."""
+    token = _in_exports.set(True)
+    try:
+        yield
+    finally:
+        _in_exports.reset(token)
 
 
 def track_optionally(owner: Any, child: Any, name: str) -> None:
@@ -55,25 +71,45 @@ def _prefix(object_graph: Any, node_id: int, extra: Extra) -> str:
     for parent, node in enumerate(object_graph.nodes[:node_id]):
         for child in node.children:
             step = escape_local_name(child.local_name)
-            paths.setdefault(child.node_id, f"{paths[parent]}{step}/")
-    return f"{paths[node_id]}{extra.name}/"
+            paths.setdefault(child.node_id, f"{paths.get(parent)}{step}/")
+    return f"{paths.get(node_id)}{extra.name}/"
+
+
+def _collect(view: Any) -> list[tuple[Any, Extra, dict[str, tf.Tensor]]]:
+    """The values as they are now, each with their owner and their kind."""
+    found = []
+    for owner in view.descendants():
+        for extra in _extras:
+            if extra.belongs_to(owner) and (values := extra.values_of(owner)):
+                with tf.device("CPU:0"):
+                    found.append((owner, extra, {key: tf.identity(x) for key, x in values.items()}))
+    return found
 
 
 def _serialize(serialize: Any, _: Any, args: Any, kwargs: Any) -> Any:
     result = serialize(*args, **kwargs)
     view, tensors, object_graph = args[0] if args else kwargs["graph_view"], result[0], result[3]
     # An export has a subclass of this view.
-    if type(view) is not graph_view.ObjectGraphView:
-        return result
-    for node_id, owner in enumerate(view.descendants()):
-        for extra in _extras:
-            if extra.belongs_to(owner) and (values := extra.values_of(owner)):
-                prefix = _prefix(object_graph, node_id, extra)
-                with tf.device("CPU:0"):
-                    added = {prefix + name: tf.identity(value) for name, value in values.items()}
-                # `None` stands for the tensors of no object, such as the object graph itself.
-                tensors.setdefault(None, {}).update(added)
+    if type(view) is graph_view.ObjectGraphView or _in_exports.get():
+        found = _queued[view].popleft() if _queued.get(view) else _collect(view)
+        node_ids = {id(one): at for at, one in enumerate(view.descendants() if found else ())}
+        for owner, extra, values in found:
+            prefix = _prefix(object_graph, node_ids[id(owner)], extra)
+            # `None` stands for the tensors of no object, such as the object graph itself.
+            tensors.setdefault(None, {}).update({prefix + name: x for name, x in values.items()})
     return result
+
+
+def _save_later(save: Any, helper: Any, args: Any, kwargs: Any) -> Any:
+    """Another thread writes an asynchronous checkpoint, while training goes on."""
+    view = helper.checkpointer()._saver._graph_view
+    queue = _queued.setdefault(view, collections.deque())
+    queue.append(_collect(view))
+    try:
+        return save(*args, **kwargs)
+    except Exception:
+        queue.clear()
+        raise
 
 
 def _restore_children(queue_children: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -108,4 +144,6 @@ def _excuse_optional_child(position: Any) -> None:
 
 
 wrapt.wrap_function_wrapper(save_util, "serialize_graph_view", _serialize)
+wrapt.wrap_function_wrapper(async_checkpoint_helper, "AsyncCheckpointHelper.save", _save_later)
+wrapt.wrap_function_wrapper(async_checkpoint_helper, "AsyncCheckpointHelper._write", _save_later)
 wrapt.wrap_function_wrapper(restore, "_queue_children_for_restoration", _restore_children)

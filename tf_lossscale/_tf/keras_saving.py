@@ -17,6 +17,11 @@ from typing import Any
 import numpy as np
 import wrapt
 
+from tf_lossscale._tf.callers import model_being_loaded
+from tf_lossscale._tf.checkpoint_extras import also_in_exports
+
+_H5_PREFIX = "tf_lossscale/"
+
 
 @dataclasses.dataclass(frozen=True)
 class Group:
@@ -141,6 +146,10 @@ def visit_older_formats(
         loaded(model, _first_argument(args, kwargs, "path"))
         return model
 
+    def save(function: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        with also_in_exports():
+            return function(*args, **kwargs)
+
     def set_weights(method: Any, wrapper: Any, args: Any, kwargs: Any) -> Any:
         # The wrapper takes itself for unbuilt, so an `.h5` file's slots would be dropped.
         return (wrapper.inner_optimizer.set_weights if is_ours(wrapper) else method)(
@@ -149,7 +158,31 @@ def visit_older_formats(
 
     _wrap("mixed_precision.loss_scale_optimizer", "LossScaleOptimizerV3.set_weights", set_weights)
     _wrap("saving.legacy.saving_utils", "model_metadata", metadata)
+    _wrap("saving.legacy.saved_model.save", "save", save)
     _wrap("saving.legacy.saved_model.load", "load", load)
+
+
+def visit_h5_optimizers(
+    values_of: Callable[[Any], Mapping[str, Any]], receive: Callable[[Any, dict[str, Any]], None]
+) -> None:
+    """Has Keras 2's `.h5` files hold more values with an optimizer, as attributes of the file."""
+
+    def save(function: Any, _: Any, args: Any, kwargs: Any) -> None:
+        function(*args, **kwargs)
+        file, optimizer = inspect.signature(function).bind(*args, **kwargs).args
+        for name, value in values_of(optimizer).items():
+            file.attrs[_H5_PREFIX + name] = np.asarray(value)
+
+    def load(function: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        attributes = _first_argument(args, kwargs, "hdf5_group").attrs
+        ours = [key for key in attributes if key.startswith(_H5_PREFIX)]
+        if ours:
+            values = {key.removeprefix(_H5_PREFIX): np.asarray(attributes[key]) for key in ours}
+            receive(model_being_loaded().optimizer, values)
+        return function(*args, **kwargs)
+
+    _wrap("saving.legacy.hdf5_format", "save_optimizer_weights_to_hdf5_group", save)
+    _wrap("saving.legacy.hdf5_format", "load_optimizer_weights_from_hdf5_group", load)
 
 
 def _first_argument(args: Any, kwargs: Any, name: str) -> Any:

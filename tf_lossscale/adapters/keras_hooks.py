@@ -48,6 +48,7 @@ class _Branch:
 
 def _scalers_in_attributes(layer: Any) -> dict[str, LossScaler]:
     """A layer's scalers and those of its rewritten steps, also in a list, tuple or dict."""
+    getattr(layer, "train_step", None)  # A rewritten method makes its step on first use.
     found = {}
     for name, value in list(vars(layer).items()):
         # A Keras 2 layer lists all its modules again, under a name of TensorFlow's.
@@ -59,18 +60,16 @@ def _scalers_in_attributes(layer: Any) -> dict[str, LossScaler]:
 
 
 def _save_scalers(saveable: Any, group: Group | _Branch) -> None:
-    if not carrying.is_optimizer(saveable):
-        for name, scaler in _scalers_in_attributes(saveable).items():
-            group.child(name).write(keras_files.scaler_entries(scaler))
-    elif values := carrying.values_of(saveable):
+    for name, scaler in _scalers_in_attributes(saveable).items():
+        group.child(name).write(keras_files.scaler_entries(scaler))
+    if carrying.is_optimizer(saveable) and (values := carrying.values_of(saveable)):
         group.child(_CARRIED).write({key.replace("/", "."): one for key, one in values.items()})
 
 
 def _load_scalers(saveable: Any, group: Group | _Branch) -> None:
-    if not carrying.is_optimizer(saveable):
-        for name, scaler in _scalers_in_attributes(saveable).items():
-            scaler.state.load(keras_files.scaler_values(group.child(name).read()))
-    elif values := group.child(_CARRIED).read():
+    for name, scaler in _scalers_in_attributes(saveable).items():
+        scaler.state.load(keras_files.scaler_values(group.child(name).read()))
+    if carrying.is_optimizer(saveable) and (values := group.child(_CARRIED).read()):
         carrying.receive(saveable, {key.replace(".", "/"): one for key, one in values.items()})
 
 
@@ -81,10 +80,8 @@ def _save(saveable: Any, group: Group, walk: Walk) -> None:
         return
     if FILES in own:
         own[FILES].save(group, walk)
-    elif carrying.is_optimizer(saveable):
-        keras_slots.save(saveable, group, walk)
     else:
-        walk(saveable, group)
+        keras_slots.save(saveable, group, walk)
     _save_scalers(saveable, group)
 
 
@@ -95,7 +92,7 @@ def _load(saveable: Any, group: Group, walk: Walk) -> None:
         keras_loading.load_model(saveable, group, walk)
     else:
         walk(saveable, group)
-    # After Keras has read each attribute, which makes the step of a rewritten method.
+    # By now Keras has read each attribute, and so made the step of each rewritten method.
     _load_scalers(saveable, group)
 
 
@@ -114,15 +111,14 @@ def _take_from_tree(model: Any, tree: dict[str, Any]) -> None:
     branch = _Branch(tree.get(_OPTIMIZER_TREE, {}).get(_OUR_TREE, {}))
     if not branch.entries:
         return
-    _ = model.train_step  # This makes the step of a rewritten method.
     _load_scalers(model, branch)
     if getattr(model, "optimizer", None) is not None:
         _load_scalers(model.optimizer, branch)
-    entries = branch.child(STATE).read()
+    values = keras_files.scaler_values(branch.child(STATE).read())
     if FILES in vars(model):
-        vars(model)[FILES].scaler.state.load(keras_files.scaler_values(entries))
-    elif entries:
-        keras_loading.keep(model, entries)
+        vars(model)[FILES].scaler.state.load(values)
+    elif values:
+        keras_loading.keep(model, values)
 
 
 def _optimizer_config(model: Any) -> dict[str, Any] | None:
@@ -132,10 +128,15 @@ def _optimizer_config(model: Any) -> dict[str, Any] | None:
     return {key: wrapper[key] for key in ("class_name", "config")}
 
 
+def _has_note(optimizer: Any) -> bool:
+    return bool(keras_loading.noted_name(optimizer))
+
+
 keras_saving.visit_files(_save, _load)
 keras_saving.visit_state_trees(_add_to_tree, _take_from_tree)
+keras_saving.visit_h5_optimizers(carrying.values_of, carrying.receive)
 keras_saving.visit_older_formats(
     _optimizer_config,
-    lambda wrapper: bool(keras_loading.noted_name(wrapper)),
-    keras_loading.load_saved_model_optimizer,
+    _has_note,
+    keras_loading.finish_saved_model,
 )

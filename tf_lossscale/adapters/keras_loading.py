@@ -8,11 +8,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
+import re
 import warnings
 import weakref
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from tf_lossscale._tf.keras_models import lent
 from tf_lossscale._tf.keras_saving import Group, Walk
@@ -20,7 +23,7 @@ from tf_lossscale._tf.keras_wrappers import name_attribute
 from tf_lossscale._tf.optimizers import is_built, is_legacy
 from tf_lossscale.adapters import keras_files, keras_optimizers, keras_slots
 from tf_lossscale.adapters.importing import take_over_if_usable
-from tf_lossscale.adapters.keras_model_files import FILES, NOTE, STATE, VISIT
+from tf_lossscale.adapters.keras_model_files import CHILD, FILES, NOTE, STATE, VISIT
 from tf_lossscale.adapters.keras_note import SEPARATOR, Note
 from tf_lossscale.adapters.keras_optimizers import bare, iterations_of, optimizers_of
 from tf_lossscale.adapters.keras_wrapper import KerasWrapper
@@ -65,11 +68,9 @@ def saved_scaler(model: Any) -> tuple[Note | None, dict[str, Any]]:
     return note, {}
 
 
-def keep(model: Any, entries: dict[str, np.ndarray]) -> None:
-    """Keeps the group of a model's scaler for `rewrite_model`."""
-    note = entries[NOTE].tobytes().decode(errors="replace") if NOTE in entries else ""
+def keep(model: Any, values: dict[str, np.ndarray], note: str = "") -> None:
+    """Keeps a scaler's values for `rewrite_model`, with the note that no config holds, if any."""
     optimizers = [weakref.ref(one) for one in optimizers_of(model)]
-    values = keras_files.scaler_values(entries)
     _waiting[model] = _Waiting(values, note, optimizers, iterations_of(model))
     if note:
         _warn_of_training(model)
@@ -100,7 +101,7 @@ def load_model(model: Any, group: Group, walk: Walk) -> None:
     optimizers = _Optimizers(model, values)
     optimizers.load_with_model(group, walk)
     if files is None:
-        keep(model, entries)
+        keep(model, values, bytes(entries.get(NOTE, b"")).decode(errors="replace"))
     elif not values and optimizers.from_our_wrapper:
         files.scaler.state.load(optimizers.from_our_wrapper)
     elif not values and optimizers.from_keras:
@@ -157,13 +158,23 @@ class _Optimizers:
             keras_optimizers.set_scale(optimizer, float(self._scaler_values["scale"]), good_steps)
 
 
-def load_saved_model_optimizer(model: Any, path: str) -> None:
-    """Reads the optimizer of a SavedModel of ours, which Keras 2 makes anew from its config."""
-    optimizer: Any = getattr(model, "optimizer", None)
-    if isinstance(optimizer, KerasWrapper) or (
-        optimizer in optimizers_of(model) and noted_name(optimizer)
-    ):
-        if not is_legacy(optimizer):
-            with model.distribute_strategy.scope():
-                optimizer.build(model.trainable_variables)
-        model.load_weights(path).expect_partial()
+def finish_saved_model(model: Any, path: str) -> None:
+    """Reads the optimizer and the scaler, if there is one, which Keras 2 leaves in a SavedModel."""
+    prefix = os.path.join(
+        path, tf.saved_model.VARIABLES_DIRECTORY, tf.saved_model.VARIABLES_FILENAME
+    )
+    if not hasattr(model, "load_weights") or not tf.executing_eagerly():
+        return
+    reader = tf.train.load_checkpoint(prefix)
+    keys = list(reader.get_variable_to_shape_map())
+    # Only a scaler has this field. It is in a key, or else in the file's object graph.
+    names = "".join(keys).encode() + reader.get_tensor("_CHECKPOINTABLE_OBJECT_GRAPH")
+    if b"fruitless_skips" not in names:
+        return
+    if model.optimizer in optimizers_of(model) and not is_legacy(model.optimizer):
+        with model.distribute_strategy.scope():
+            model.optimizer.build(model.trainable_variables)
+    model.load_weights(path).expect_partial()
+    own = filter(None, (re.match(rf"{CHILD}/state/(.*)/\.ATTRIBUTES", key) for key in keys))
+    if values := {key[1]: np.asarray(reader.get_tensor(key.string)) for key in own}:
+        keep(model, values)

@@ -15,7 +15,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale._tf.checkpoint_extras import track_optionally
 from tf_lossscale._tf.keras_models import is_compiled, lent
 from tf_lossscale._tf.keras_saving import check_files_are_visited
 from tf_lossscale.adapters import keras_hooks, keras_note, keras_optimizers  # noqa: F401
@@ -79,7 +78,6 @@ def rewrite_model(keras: Any, logs_type: type, model: Any, rule: Any, options: A
     elif trained:
         take_over_if_usable(scaler, min(trained, key=lambda state: state.scale))
     files.install()
-    track_optionally(model, scaler, "loss_scaler")
     _ScaledModel(keras, logs_type, model, scaler, protect, for_rewrite | flags).install()
     return scaler
 

@@ -12,12 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from tf_lossscale._tf.checkpoint_extras import track_optionally
 from tf_lossscale._tf.keras_models import lent
 from tf_lossscale._tf.keras_saving import Group, Walk
 from tf_lossscale._tf.keras_wrappers import inner_config, is_known_to_keras_2, wrapper_class
 from tf_lossscale._tf.optimizers import is_legacy
 from tf_lossscale.adapters import keras_files, keras_optimizers, keras_slots
 from tf_lossscale.adapters.keras_note import Note
+from tf_lossscale.adapters.keras_step import plain_step
 from tf_lossscale.scaler import LossScaler
 
 #: The attribute of a rewritten model that holds its `ModelFiles`.
@@ -26,6 +28,8 @@ FILES = "_tfls_files"
 VISIT = "_tfls_visit"
 #: The model's group for its scaler, and the key in it for a note that the config has no place for.
 STATE, NOTE = "_tfls_state", "note"
+#: The scaler's name among the model's children, in TensorFlow's formats.
+CHILD = "loss_scaler"
 
 _GROWTH_STEPS, _NEVER = 2000, 2**31 - 1
 
@@ -47,6 +51,7 @@ class ModelFiles:
     def install(self) -> None:
         """Changes the model."""
         vars(self._model).update({FILES: self, "get_compile_config": self._compile_config})
+        track_optionally(self._model, self.scaler, CHILD)
 
     def _note(self) -> Note:
         iterations = keras_optimizers.iterations_of(self._model)
@@ -64,7 +69,7 @@ class ModelFiles:
         if not hasattr(optimizer, "scale_loss"):
             return is_known_to_keras_2(self._keras, optimizer)
         # Keras 3's wrapper unscales the gradients even if the step has not scaled the loss.
-        step = getattr(self._model.train_step, "__func__", None)
+        step = getattr(plain_step(self._model), "__func__", None)
         return optimizer is self._model.optimizer and step is self._keras.Model.train_step
 
     def wrapper_config(self, optimizer: Any) -> dict[str, Any]:

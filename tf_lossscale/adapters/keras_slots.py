@@ -124,13 +124,15 @@ def load(optimizer: Any, saved: dict[str, np.ndarray]) -> None:
 
 
 def save(optimizer: Any, group: Group, walk: Walk) -> None:
-    """Has Keras write an optimizer, with the values that are held."""
+    """Has Keras write an object, with the values that are held if it is such an optimizer."""
 
     def save_own_variables(store: Any) -> None:
         type(optimizer).save_own_variables(optimizer, store)
         save_held(optimizer, store)
 
-    with lent(optimizer, {"save_own_variables": save_own_variables}):
+    with lent(
+        optimizer, {"save_own_variables": save_own_variables} if _HELD in vars(optimizer) else {}
+    ):
         walk(optimizer, group)
 
 
