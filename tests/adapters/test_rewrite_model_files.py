@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import sys
 import zipfile
 
 import numpy as np
@@ -243,6 +244,7 @@ def test_copy_has_keras_wrapper_at_the_scale_and_the_optimizer_as_it_was(kit, na
         pytest.skip("Only Keras 3 has it.")
     model = kit.plain(optimizer)
     kit.rewrite_model(model, RULE).assign_scale(4)
+    assert "LossScale" in model.get_compile_config()["optimizer"]["class_name"]
     model.train_on_batch(X, Y)
     twin = copy.deepcopy(model)
     assert isinstance(twin.optimizer, kit.keras.mixed_precision.LossScaleOptimizer)
@@ -324,6 +326,13 @@ def test_checkpoint_from_before_scaling_is_consumed(kit, tmp_path):
     tf.train.Checkpoint(model=model).read(path).assert_consumed()
     with pytest.raises(AssertionError, match="not bound"):
         tf.train.Checkpoint(model=model, scaler=tfls.LossScaler()).read(path).assert_consumed()
+
+
+def test_keras_whose_files_cannot_be_reached_is_refused(kit, monkeypatch):
+    package = kit.keras.Model.__module__.partition(".")[0]
+    monkeypatch.delattr(sys.modules[f"{package}.src.saving.saving_lib"], "_save_state")
+    with pytest.raises(RuntimeError, match="cannot put a scaler in the files"):
+        rewritten(kit)
 
 
 def test_export_serves(kit, tmp_path):

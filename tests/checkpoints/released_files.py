@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 from frameworks import adapter_of, keras_of
-from saved_runs import SAVED_AT, RewrittenRun, SaverRun, batches
+from saved_runs import SAVED_AT, RewrittenRun, RewrittenSessionRun, SaverRun, batches
 
 import tf_lossscale as tfls
 
@@ -54,10 +54,8 @@ class WrapperInSession(SaverRun):
         return self.session.run(self.variables[:1])
 
 
-class RewrittenSession(WrapperInSession):
-    def minimize(self, optimizer, loss, rule):
-        rewritten = tfls.v1.rewrite_graph(optimizer.minimize(loss), rule, loss=loss)
-        return rewritten.train_op, rewritten.scaler
+class RewrittenSession(WrapperInSession, RewrittenSessionRun):
+    pass
 
 
 class Keras:

@@ -21,10 +21,28 @@ def train_export(path):
 
 
 def resume(name, path):
-    from saved_runs import LENGTH, RUNS, SAVED_AT
+    from saved_runs import LENGTH, SAVED_AT
+    from saved_ways import WAYS
 
-    kind, rule = RUNS[name]
+    kind, rule = WAYS[name.partition(" ")[0]]
     return kind(rule, path).train(SAVED_AT, LENGTH)
+
+
+def train_keras_file(path):
+    """Keras's wrapper, the scale that it starts at, and whether a bad batch leaves the weights."""
+    model = tf.keras.models.load_model(path)
+    wrapper, before = model.optimizer, model.get_weights()
+    scale = float(wrapper.dynamic_scale if hasattr(wrapper, "scale_loss") else wrapper.loss_scale)
+    model.run_eagerly = True
+    model.train_on_batch(np.full((4, 2), np.inf), np.zeros((4, 2)))
+    return {"scale": scale, "skips": np.array_equal(before, model.get_weights())}
+
+
+def resume_loaded(model):
+    import saved_ways
+    from saved_runs import LENGTH, SAVED_AT
+
+    return saved_ways.RewrittenModel(None, model).train(SAVED_AT, LENGTH)
 
 
 def attempt(name, fn, *args):
@@ -36,7 +54,10 @@ def attempt(name, fn, *args):
 
 for name, path in saved["exports"].items():
     attempt(f"export {name}", train_export, path)
+attempt("without the library", train_keras_file, saved["runs"]["rewrite_model model.keras"])
+loaded_early = tf.keras.models.load_model(saved["runs"]["rewrite_model model.keras"])
 results["imported"] = "tf_lossscale" in sys.modules
+attempt("loaded before the import", resume_loaded, loaded_early)
 for name, path in saved["runs"].items():
     attempt(name, resume, name, path)
 results["backend"] = sys.modules["tf_lossscale"].backend()

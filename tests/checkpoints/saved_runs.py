@@ -2,7 +2,6 @@
 
 import numpy as np
 import tensorflow as tf
-from frameworks import DEFAULT_KERAS, keras_of
 
 import tf_lossscale as tfls
 
@@ -57,6 +56,7 @@ class Run:
     """`tf.train.Checkpoint`, restored before the optimizer has its slots."""
 
     session = None
+    containers = ("checkpoint",)
 
     def __init__(self, rule, restore_from=None):
         self.weight, self.scaler = new_weight(), tfls.LossScaler(rule)
@@ -88,17 +88,22 @@ class Run:
 
 
 class RewrittenRun(Run):
-    def build(self):
+    def plain_step(self):
         def step(x, y):
             with tf.GradientTape() as tape:
                 loss = loss_of(self.weight, x, y)
             self.optimizer.apply_gradients([(tape.gradient(loss, self.weight), self.weight)])
 
-        rewritten = tfls.rewrite(tf.function(step, autograph=False), self.scaler)
+        return tf.function(step, autograph=False)
+
+    def build(self):
+        rewritten = tfls.rewrite(self.plain_step(), self.scaler)
         return rewritten, {"step": rewritten}
 
 
 class SaverRun(Run):
+    containers = ("saver",)
+
     def __init__(self, rule, restore_from=None):
         with tf.Graph().as_default():
             self.inputs = v1.placeholder(tf.float32, [2, 4, 2])
@@ -126,43 +131,7 @@ class SaverRun(Run):
         return values_of(self.session.run(self.variables), lambda value: value)
 
 
-class KerasRun(Run):
-    """A `.keras` file, from which the new process gets the rule too."""
-
-    wrappers = "keras"
-
-    def __init__(self, rule, restore_from=None):
-        keras = keras_of(2) if self.wrappers == "tf_keras" else tf.keras
-        wrapper = getattr(tfls, self.wrappers).LossScaleOptimizer
-        if restore_from:
-            self.model = keras.models.load_model(restore_from)
-        else:
-            start = keras.initializers.Constant(0.5)
-            dense = keras.layers.Dense(2, None, False, start, dtype="mixed_float16", name="dense")
-            widen = keras.layers.Activation("linear", dtype="float32")
-            self.model = keras.Sequential([keras.Input([2]), dense, widen], name="model")
-            self.model.compile(wrapper(keras.optimizers.Adam(0.01), rule), "mse")
-        self.weight, self.optimizer = self.model.weights[0], self.model.optimizer
-        self.scaler, self.step = self.optimizer.scaler, self.model.train_on_batch
-
-    def save(self, path):
-        self.model.save(f"{path}.keras")
-        return f"{path}.keras"
-
-    def state(self):
-        # Keras names a loaded layer's variables anew, and these two stand for lists of names.
-        own = {k: v for k, v in self.scaler.state.by_name.items() if not k.endswith("_names")}
-        return values_of([self.weight, *self.optimizer.inner_optimizer.variables, own])
-
-
-class Keras2Run(KerasRun):
-    wrappers = "tf_keras"
-
-
-RUNS = {
-    **{f"checkpoint-{name}": (Run, rule) for name, rule in RULES.items()},
-    "rewrite-tolerance": (RewrittenRun, RULES["tolerance"]),
-    "saver-log_max": (SaverRun, RULES["log_max"]),
-    "keras_2-adaptive": (Keras2Run, RULES["adaptive"]),
-    **({} if DEFAULT_KERAS == 2 else {"keras_3-log_max": (KerasRun, RULES["log_max"])}),
-}
+class RewrittenSessionRun(SaverRun):
+    def minimize(self, optimizer, loss, rule):
+        rewritten = tfls.v1.rewrite_graph(optimizer.minimize(loss), rule, loss=loss)
+        return rewritten.train_op, rewritten.scaler

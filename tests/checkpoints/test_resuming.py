@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 from processes import run_script
 from saved_exports import TRAINERS, Trainer, exported_graph, our_ops
-from saved_runs import LENGTH, RULES, RUNS, SAVED_AT, Run, batches, public_rules
+from saved_runs import LENGTH, RULES, SAVED_AT, Run, batches, public_rules
+from saved_ways import WAYS
 
 import tf_lossscale as tfls
+
+CASES = [(way, container) for way, (kind, _) in WAYS.items() for container in kind.containers]
 
 
 @pytest.fixture(scope="module")
@@ -18,10 +21,12 @@ def both(tmp_path_factory):
     """How each run ended here, where it never stopped, and in the process that resumed it."""
     directory = tmp_path_factory.mktemp("resuming")
     here, saved = {}, {"runs": {}, "exports": {}}
-    for name, (kind, rule) in RUNS.items():
+    for name, (kind, rule) in WAYS.items():
         run = kind(rule)
         run.train(0, SAVED_AT)
-        saved["runs"][name] = run.save(str(directory / name))
+        here[f"scale {name}"] = run.scaler.report(run.session).scale
+        for container in kind.containers:
+            saved["runs"][f"{name} {container}"] = run.save(str(directory / f"{name}-{container}"))
         here[name] = run.train(SAVED_AT, LENGTH)
         assert run.scaler.report(run.session).skipped_steps >= 10
     for name, kind in TRAINERS.items():
@@ -41,12 +46,24 @@ def test_every_public_rule_is_resumed():
     assert {type(rule) for rule in RULES.values()} == public_rules()
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_run_resumed_on_the_stock_backend_is_bit_identical(both, name):
+@pytest.mark.parametrize(("way", "container"), CASES)
+def test_run_resumed_on_the_stock_backend_is_bit_identical(both, way, container):
     assert both.there["backend"] == "stock"
-    assert both.there[name] == both.here[name]
-    low, high = RUNS[name][1].bounds
-    assert len(set(both.here[name]["scales"])) > (0 if low == high else 2)
+    assert both.there[f"{way} {container}"] == both.here[way]
+    low, high = WAYS[way][1].bounds
+    if "scales" in both.here[way]:  # An Estimator shows only how it ended.
+        assert len(set(both.here[way]["scales"])) > (0 if low == high else 2)
+
+
+def test_rewritten_model_is_safe_at_its_scale_in_a_process_without_the_library(both):
+    assert not both.there["imported"]
+    scale = both.here["scale rewrite_model"]
+    assert scale != WAYS["rewrite_model"][1].initial_scale
+    assert both.there["without the library"] == {"scale": scale, "skips": True}
+
+
+def test_model_that_is_loaded_before_the_library_resumes_from_its_note(both):
+    assert both.there["loaded before the import"] == both.here["rewrite_model"]
 
 
 @pytest.mark.parametrize("name", TRAINERS)
@@ -70,4 +87,4 @@ def test_checkpoint_of_the_stock_backend_resumes_on_the_default(both, tmp_path, 
         run = Run(RULES["log_max"])
         run.train(0, SAVED_AT)
     resumed = Run(RULES["log_max"], run.save(str(tmp_path / "stock")))
-    assert resumed.train(SAVED_AT, LENGTH) == both.here["checkpoint-log_max"]
+    assert resumed.train(SAVED_AT, LENGTH) == both.here["scaler-log_max"]
