@@ -23,7 +23,7 @@ from tf_lossscale.adapters.keras_loading import saved_scaler
 from tf_lossscale.adapters.keras_model_files import ModelFiles
 from tf_lossscale.adapters.keras_step import ScaledStep
 from tf_lossscale.adapters.keras_wrapper import choose_rule
-from tf_lossscale.diagnosis.program import MODEL_SCALER
+from tf_lossscale.diagnosis.program import MODEL_AUTOCAST, MODEL_SCALER
 from tf_lossscale.graph_rewrite.rewriter import check_autocast
 from tf_lossscale.rules import Backoff
 from tf_lossscale.scaler import LossScaler, check_options
@@ -162,6 +162,7 @@ class _ScaledModel:
             stand_in = functools.partial(getattr(self, name))
             own[name] = functools.update_wrapper(stand_in, getattr(self._model, name), updated=())
         own[MODEL_SCALER] = self._scaler
+        own[MODEL_AUTOCAST] = self._for_rewrite.get("autocast", False)
         self._scaler._alarm.raises = True
         self._after_compile()
 
@@ -200,6 +201,7 @@ class _ScaledModel:
         ready_made = isinstance(given, self._keras.callbacks.CallbackList)
         callbacks = given.callbacks if ready_made else tf.nest.flatten(given or [])
         logs = self._logs_type(self._scaler)
+        logs.set_model(self._model)  # A list that is ready made would not.
         callbacks.insert(0, logs)
         try:
             yield given if ready_made else callbacks
