@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import tensorflow as tf
-from frameworks import KERAS_VERSIONS, keras_of
+from frameworks import DEFAULT_KERAS, KERAS_VERSIONS, keras_of
 from planted_models import HALF, diagnose_function, gradient_step
 
 import tf_lossscale as tfls
@@ -125,6 +125,18 @@ def test_the_layers_of_a_span_mend_it_at_once(version):
     assert {"stage1/block/Drop", "stage2", "stage2/block/Drop", "norm"} < set(finding.layers)
     assert not any(layer.startswith(("stage0", "head")) for layer in finding.layers)
     assert not [one for one in diagnose(finding.layers).findings if one.kind == "overflow"]
+
+
+def test_a_span_leads_out_of_a_loop():
+    keras = keras_of(DEFAULT_KERAS)
+    start = {f"{part}_initializer": keras.initializers.Constant(9) for part in ("kernel", "recurrent")}
+    rnn = keras.layers.SimpleRNN(2, activation="relu", name="rnn", dtype=HALF, **start)
+    small = keras.layers.Rescaling(1e-4, name="small", dtype=HALF)
+    step = gradient_step(keras.Sequential([keras.Input([5, 1]), rnn, small]))
+    diagnosis = tfls.diagnose(step, np.ones([1, 5, 1], "float32"), np.zeros([1, 2], "float32"))
+    (finding,) = diagnosis.findings
+    assert {layer.partition("/")[0] for layer in finding.layers} == {"rnn", "small"}
+    assert "float16 already" not in str(diagnosis)
 
 
 @pytest.mark.parametrize("version", KERAS_VERSIONS)

@@ -55,7 +55,7 @@ class Noted:
     def _op_added(self, graph: tf.Graph, op: tf.Operation) -> None:
         self._graphs.add(graph)
         if op.type == "Const" and op.get_attr("dtype") in _HALVES:
-            maker = _caller(lambda code: code.co_name == "_create_graph_constant", 8)
+            maker = _caller(lambda code: code.co_name == "_create_graph_constant", 16)
             if maker is not None and (true := _as_written(maker["value"], op)) is not None:
                 self._constants[op.name][graph] = true
 

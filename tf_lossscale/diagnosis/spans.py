@@ -14,6 +14,8 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
+import tensorflow as tf
+
 from tf_lossscale.diagnosis.faults import Fault
 from tf_lossscale.diagnosis.frames import Frame, Site
 from tf_lossscale.diagnosis.interpreter import PASS_ON
@@ -72,7 +74,9 @@ def _unite(groups: dict[_Key, list[_Key]], keys: Sequence[_Key]) -> None:
 
 def _is_narrow_forward(site: Site) -> bool:
     only_widens = site.node.type == "Cast" and site.node.outputs[0].dtype not in HALVES
-    return site.kernel.has_half and not only_widens and site.forward is site
+    # A gradient has loops and branches store their values, by ops that are in no layer.
+    only_stores = any(value.dtype == tf.variant for value in site.node.outputs)
+    return site.kernel.has_half and not (only_widens or only_stores) and site.forward is site
 
 
 def _passed_on(values: Iterable[Value]) -> list[Value]:
