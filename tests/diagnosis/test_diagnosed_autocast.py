@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from frameworks import needs_estimator
+from frameworks import DEFAULT_KERAS, adapter_of, keras_of, needs_estimator
 
 import tf_lossscale as tfls
 
@@ -58,6 +58,16 @@ def test_a_step_under_autocast_is_judged_as_it_is_narrowed(is_called, errors):
     assert diagnosis.findings == [] and "Autocast runs" in str(diagnosis)
     assert "at a scale of 8." in str(diagnosis) and "no float16" not in str(diagnosis)
     assert [diagnosis._errors[name] for name in ("first", "second")] == pytest.approx(errors, 0.05)
+
+
+def test_a_keras_model_under_autocast():
+    keras = keras_of(DEFAULT_KERAS)
+    model = keras.Sequential([keras.Input([32]), keras.layers.Dense(32)])
+    model.compile("sgd", "mse")
+    adapter_of(DEFAULT_KERAS).rewrite_model(model, 8, autocast=True)
+    diagnosis = tfls.diagnose(model.train_step, (X, X))
+    assert diagnosis.findings == [] and "Autocast runs 100% of" in str(diagnosis)
+    assert 1e-5 < max(diagnosis._errors.values()) < 1e-2
 
 
 def test_a_step_that_autocast_would_leave_alone_gets_no_errors():

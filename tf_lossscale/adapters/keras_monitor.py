@@ -26,6 +26,14 @@ class ScaleLogs:
         super().__init__()
         self._scaler = scaler
 
+    def on_train_begin(self, logs: Any = None) -> None:
+        """Sees to it that a stall's batch will be at hand."""
+        self._witness = FitWitness.attend(self.model, self._scaler)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        """Undoes `on_train_begin`."""
+        self._witness.leave()
+
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         """Adds the two values."""
         if logs is not None:
