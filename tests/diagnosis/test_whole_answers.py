@@ -129,7 +129,9 @@ def test_the_layers_of_a_span_mend_it_at_once(version):
 
 def test_a_span_leads_out_of_a_loop():
     keras = keras_of(DEFAULT_KERAS)
-    start = {f"{part}_initializer": keras.initializers.Constant(9) for part in ("kernel", "recurrent")}
+    start = {
+        f"{part}_initializer": keras.initializers.Constant(9) for part in ("kernel", "recurrent")
+    }
     rnn = keras.layers.SimpleRNN(2, activation="relu", name="rnn", dtype=HALF, **start)
     small = keras.layers.Rescaling(1e-4, name="small", dtype=HALF)
     step = gradient_step(keras.Sequential([keras.Input([5, 1]), rnn, small]))
