@@ -11,8 +11,12 @@ from tf_lossscale.rules import Adaptive, Backoff, LogMax, Static
 _FILES = {
     "a.toml": '# café\nRule = "BackOff"\nINITIAL_SCALE = "2**10"\ngrowth_interval = 1000.0\n',
     "a.json": '{"rule": "backoff",\n "initial_scale": "1.024e3", "Growth-Interval": "1000"}',
+    "a.yml": "# café\n---\nrule: backoff\ninitial_scale: 2**10\ngrowth_interval: 1e3\n",
     "a.json.txt": '\n{"dialect": "Keras", "initial_scale": 1024, "dynamic_growth_steps": 1e3}',
 }
+_ALIASES = "a0: &a0 {x: 1}\n" + "".join(
+    f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(60)
+)
 
 
 @pytest.mark.parametrize("name", _FILES)
@@ -46,7 +50,14 @@ def test_nothing_is_evaluated(text):
         ("a.json", '/* one\ntwo */ {"rule": "static",,}', "line 2"),
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.toml", "", "does not say"),
-        ("a.yaml", "scale: 8", "TOML or JSON"),
+        ("a.py", "scale = 8", "TOML, JSON or YAML"),
+        ("a.yaml", "rule: static\n\tscale: 8", "Not valid YAML.*line 2"),
+        ("a.yaml", "rule: static\nscale: \x00", "Not valid YAML.*line 2"),
+        ("a.yaml", "rule: static\n---\nscale: 8", "single document.*line 2"),
+        ("a.yaml", "[" * 100_000, "nested too deeply"),
+        ("a.yaml", "a: &a [*a]", "nested too deeply"),
+        ("a.yaml", _ALIASES, "over a million values"),
+        ("a.yaml", "#" * 1_000_001, "over 1 MB"),
         ("a.toml", "\n" + "a." * 32 + "a = 1", "at most 32 parts, but one at line 2"),
         ("a.toml", "[" + """ "a\\"." . 'b' .""" * 20_000 + "c]", "at most 32 parts"),
         ("a.toml", "x = {" + "a." * 20_000 + "a = 1}", "at most 32 parts"),
@@ -97,6 +108,35 @@ def test_a_file_that_says_whose_keys_it_has_is_believed(tmp_path, text):
     assert load_rule(tmp_path / "a.toml", "fairseq") == Static(scale=8)
 
 
+def test_yaml_may_merge_blocks_and_have_tags_of_its_own(tmp_path):
+    text = f"""
+    base: &base {{loss_scale: 4, enabled: yes}}
+    run: 2026-13-45
+    schedule: !PiecewiseDecay {{gamma: 0.1}}
+    made: !!python/object/apply:os.mkdir ['{tmp_path / "made"}']
+    fp16:
+      <<: *base
+      loss_scale: 8
+    """
+    (tmp_path / "a.yaml").write_text(text)
+    assert load_rule(tmp_path / "a.yaml") == Static(scale=8)
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "match"),
+    [
+        ("rule: static\nscale: 8\nscale: 9", "line 2 or 3: `scale` is given twice"),
+        ("rule: static\nscale: !ref <other>", "line 2: `scale` must be .* '!ref'"),
+        ("dialect: paddle\nAMP: !include amp.yaml", "line 2: `AMP` must be a mapping"),
+    ],
+)
+def test_a_bad_setting_in_yaml_is_given_with_its_line(tmp_path, text, match):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises((TypeError, ValueError), match=match):
+        load_rule(tmp_path / "a.yaml")
+
+
 def test_a_key_at_the_limit_and_a_long_list_of_numbers_are_read(tmp_path):
     text = f"{'a.' * 31}a = 1\nrates = {[0.5] * 100}\nscale_value = 8"
     (tmp_path / "a.toml").write_text(text)
@@ -128,7 +168,9 @@ def test_an_error_quotes_little(tmp_path, text):
     assert len(str(error.value)) < 400 + len(str(tmp_path))
 
 
-@pytest.mark.parametrize(("name", "text"), [("a.toml", "# x"), ("a.json", ""), ("a.json", "{}")])
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.toml", "# x"), ("a.yaml", "# x"), ("a.json", ""), ("a.json", "{}")]
+)
 def test_an_empty_file_does_not_pass_for_a_dialects_defaults(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     with pytest.raises(ValueError, match="has no settings"):

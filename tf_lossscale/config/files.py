@@ -1,4 +1,4 @@
-"""TOML and JSON files, read as data."""
+"""TOML, JSON and YAML files, read as data."""
 
 import json
 import pathlib
@@ -6,6 +6,7 @@ import re
 import sys
 from typing import Any
 
+from tf_lossscale.config.settings import unique
 from tf_lossscale.config.text import decode
 from tf_lossscale.rules import checks
 
@@ -15,7 +16,6 @@ else:
     import tomli as tomllib
 
 _MAX_BYTES = 1_000_000
-_OTHER_FORMATS = (".py", ".yaml", ".yml")
 # Each pattern takes a whole string first, so that nothing inside one is touched.
 _STRING = r'("(?:\\.|[^"\\\n])*"?)'
 _COMMENT = re.compile(_STRING + r"|(?://|#).*|/\*[\s\S]*?(?:\*/|\Z)")
@@ -29,10 +29,10 @@ _DEEP_KEY = re.compile(rf"(?:\.{_KEY_PART}){{{_MAX_KEY_PARTS}}}")
 
 def read_text(path: pathlib.Path) -> str:
     """Returns a config file's text. Errors here leave the path to the caller."""
-    if path.suffix.lower() in _OTHER_FORMATS:
+    if path.suffix.lower() == ".py":
         raise ValueError(
-            "A config file must be TOML or JSON. Load this one yourself, and give the mapping "
-            "to rule_from_config."
+            "A config file must be TOML, JSON or YAML. Load this one yourself, and give the "
+            "mapping to rule_from_config."
         )
     with path.open("rb") as file:
         data = file.read(_MAX_BYTES + 1)
@@ -43,7 +43,18 @@ def read_text(path: pathlib.Path) -> str:
 
 
 def parse(text: str, suffix: str) -> Any:
-    """Returns the values in TOML or JSON text. Errors give the line."""
+    """Returns the values in a file's text. Errors give the line."""
+    try:
+        if suffix.lower() in (".yaml", ".yml"):
+            from tf_lossscale.config import yaml_files  # Few programs need the parser.
+
+            return yaml_files.parse(text)
+        return _parse_toml_or_json(text, suffix)
+    except RecursionError:
+        raise ValueError("The file is nested too deeply to be a config.") from None
+
+
+def _parse_toml_or_json(text: str, suffix: str) -> Any:
     # DeepSpeed allows comments and trailing commas, so its users' files have them.
     strict = _TRAILING_COMMA.sub(_blank, _COMMENT.sub(_blank, text))
     # No TOML document starts with a brace, so a wrong or missing suffix does no harm.
@@ -55,7 +66,7 @@ def parse(text: str, suffix: str) -> Any:
             "more. Is it the right file?"
         )
     try:
-        return json.loads(strict, object_pairs_hook=_unique) if is_json else tomllib.loads(text)
+        return json.loads(strict, object_pairs_hook=unique) if is_json else tomllib.loads(text)
     except json.JSONDecodeError as error:
         where = f"at line {error.lineno}, column {error.colno}"
         raise ValueError(f"Not valid JSON: {error.msg} ({where}).") from None
@@ -64,8 +75,6 @@ def parse(text: str, suffix: str) -> Any:
         reason = checks.shortened(str(error).replace("at end of document", last_line), 200)
         hint = ' A power needs quotes: "2**15".' if re.search(r"= *[\d.]+ *(\*\*|\^)", text) else ""
         raise ValueError(f"Not valid TOML: {reason}.{hint}") from None
-    except RecursionError:
-        raise ValueError("The file is nested too deeply to be a config.") from None
 
 
 def locate(message: str, text: str) -> str:
@@ -82,12 +91,3 @@ def locate(message: str, text: str) -> str:
 def _blank(match: re.Match[str]) -> str:
     """Keeps a string, and turns anything else into spaces, so that positions stay the same."""
     return match[1] or re.sub(".", " ", match[0])
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Refuses two values for one key, of which `json` would silently keep the last."""
-    mapping: dict[str, Any] = {}
-    for key, value in pairs:
-        if mapping.setdefault(key, value) is not value and mapping[key] != value:
-            raise ValueError(f"`{checks.shortened(key)}` is given twice. Keep only one of them.")
-    return mapping

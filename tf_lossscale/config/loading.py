@@ -31,7 +31,7 @@ def load_rule(name_or_path: str | os.PathLike[str], dialect: str | None = None) 
     """Returns a preset, a registered rule with its defaults, or the rule in a file.
 
     Args:
-        name_or_path: A name, in any letter case, or the path of a TOML or JSON file.
+        name_or_path: A name, in any letter case, or the path of a TOML, JSON or YAML file.
             A name wins over a file that is called the same.
         dialect: The system whose keys the file has, if the file does not say.
 

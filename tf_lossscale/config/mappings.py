@@ -17,7 +17,8 @@ def rule_from_config(mapping: Mapping[str, Any], dialect: str | None = None) -> 
     Args:
         mapping: `rule`, a rule's name, and its settings; or another system's keys.
         dialect: The system whose keys these are. The mapping may name it instead,
-            under `dialect`. A whole DeepSpeed config is known by its `fp16` block.
+            under `dialect`. A whole DeepSpeed config is known by its `fp16` or
+            `torch_autocast` block.
 
     Raises:
         TypeError: A value is of the wrong type.
@@ -39,7 +40,7 @@ def rule_from_config(mapping: Mapping[str, Any], dialect: str | None = None) -> 
         raise ValueError(f"The config's dialect is {own!r}, but {asked!r} was asked for.")
     if dialects:
         return _from_dialect(config.without("dialect"), dialects[0])
-    if isinstance(config.peek("fp16"), Mapping):
+    if any(isinstance(config.peek(key), Mapping) for key in ("fp16", "torch_autocast")):
         return _from_dialect(config, "deepspeed")
     raise ValueError(
         f"The config does not say whose keys it has. Add `rule` ({', '.join(registered_rules())}) "

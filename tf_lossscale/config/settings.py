@@ -1,11 +1,19 @@
 """Keys and values as people write them."""
 
 import math
+import numbers
 import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from tf_lossscale.config.misspellings import fold, is_a_scaling_key, meant
+from tf_lossscale.config.misspellings import (
+    are_synonyms,
+    chooses_the_kind,
+    fold,
+    is_a_scaling_key,
+    is_an_everyday_word,
+    meant,
+)
 from tf_lossscale.rules import checks
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
@@ -44,6 +52,16 @@ def literal(value: Any) -> Any:
         return value
 
 
+def unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """Refuses two values for one key, of which a parser would silently keep the last."""
+    mapping: dict[Any, Any] = {}
+    for key, value in pairs:
+        if mapping.setdefault(key, value) is not value and mapping[key] != value:
+            shown = checks.shortened(str(key))
+            raise ValueError(f"`{shown}` is given twice. Keep only one of them.")
+    return mapping
+
+
 class Settings:
     """A user's mapping, looked up in any spelling, whose errors use the user's own."""
 
@@ -62,6 +80,10 @@ class Settings:
     def __contains__(self, key: str) -> bool:
         """Returns whether the user gave `key`."""
         return fold(key) in self._spellings
+
+    def __len__(self) -> int:
+        """Returns how many keys the user gave."""
+        return len(self._entries)
 
     def _written(self, keys: tuple[str, ...]) -> Any:
         written = [one for key in keys for one in self._spellings.get(fold(key), ())]
@@ -85,6 +107,10 @@ class Settings:
         """Returns a setting as it was written, without noting its key as known."""
         return self._entries.get(self._written((key,)))
 
+    def chooses_the_kind(self, key: str) -> bool:
+        """Returns whether `key` is there, and says whether the scale is fixed or dynamic."""
+        return key in self and chooses_the_kind(key, self.peek(key))
+
     def without(self, key: str) -> "Settings":
         """Returns the other settings."""
         return Settings({k: v for k, v in self._entries.items() if fold(k) != fold(key)})
@@ -96,7 +122,7 @@ class Settings:
             return default
         return check(self.spelling(*keys), value)
 
-    def block(self, key: str, members: Iterable[str]) -> "Settings":
+    def block(self, key: str, members: Iterable[str] = ()) -> "Settings":
         """Returns a nested mapping, empty if it is absent. Refuses `members` left outside it."""
         for member in members:
             if member in self:
@@ -120,8 +146,16 @@ class Settings:
         folded = {fold(key) for key in unread}
         for key in self._unknown():
             right = meant(key, self._asked)
-            if right or is_a_scaling_key(key) or fold(key) in folded:
+            if fold(key) in folded or self._sets_the_scale(key, right):
                 raise checks.unknown(f"{kind} key", key, set(self._asked), right)
+
+    def _sets_the_scale(self, key: Any, right: str | None) -> bool:
+        value = literal(self._entries[key])
+        if is_an_everyday_word(key):
+            # It is the model's or the data's, unless it could stand in for a missing setting.
+            is_given = any(name in self for name in self._asked if are_synonyms(name, key))
+            return isinstance(value, numbers.Real) and not is_given
+        return bool(right) or is_a_scaling_key(key) or chooses_the_kind(key, value)
 
     def refuse_unrelated(self, kind: str) -> None:
         """Raises if there are settings, but all of them would be passed over."""
