@@ -38,6 +38,27 @@ def train_keras_file(path):
     return {"scale": scale, "skips": np.array_equal(before, model.get_weights())}
 
 
+def consume_checkpoint(path):
+    weight, optimizer = tf.Variable(tf.zeros([2, 2])), tf.keras.optimizers.Adam()
+    optimizer.build([weight])
+    tf.train.Checkpoint(weight=weight, opt=optimizer).read(path).assert_consumed()
+    return int(optimizer.iterations.numpy())
+
+
+def steps_in_weights(path):
+    """Loads before the Keras adapter is first used, as a program does."""
+    import saved_ways
+
+    import tf_lossscale as tfls
+
+    model = tf.keras.Sequential([tf.keras.Input([2]), *saved_ways.layers(tf.keras)])
+    model.compile("adam", "mse")
+    assert not {"tf_lossscale.keras", "tf_lossscale.tf_keras"} & sys.modules.keys()
+    model.load_weights(path)
+    adapter = tfls.keras if hasattr(tf.keras, "ops") else tfls.tf_keras
+    return adapter.rewrite_model(model).report().steps
+
+
 def resume_loaded(model):
     import saved_ways
     from saved_runs import LENGTH, SAVED_AT
@@ -55,8 +76,10 @@ def attempt(name, fn, *args):
 for name, path in saved["exports"].items():
     attempt(f"export {name}", train_export, path)
 attempt("without the library", train_keras_file, saved["runs"]["rewrite_model model.keras"])
+attempt("consumed", consume_checkpoint, saved["runs"]["rewrite checkpoint"])
 loaded_early = tf.keras.models.load_model(saved["runs"]["rewrite_model model.keras"])
 results["imported"] = "tf_lossscale" in sys.modules
+attempt("early", steps_in_weights, saved["runs"]["rewrite_model only.weights.h5"])
 attempt("loaded before the import", resume_loaded, loaded_early)
 for name, path in saved["runs"].items():
     attempt(name, resume, name, path)

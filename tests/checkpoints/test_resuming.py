@@ -62,6 +62,14 @@ def test_rewritten_model_is_safe_at_its_scale_in_a_process_without_the_library(b
     assert both.there["without the library"] == {"scale": scale, "skips": True}
 
 
+def test_checkpoint_of_a_rewritten_loop_is_consumed_in_a_process_without_the_library(both):
+    assert both.there["consumed"] in range(10, SAVED_AT)
+
+
+def test_importing_the_library_is_enough_for_weights_to_bring_their_scaler(both):
+    assert both.there["early"] == SAVED_AT
+
+
 def test_model_that_is_loaded_before_the_library_resumes_from_its_note(both):
     assert both.there["loaded before the import"] == both.here["rewrite_model"]
 
