@@ -107,13 +107,13 @@ def test_a_called_rewritten_step_is_judged_as_the_step_itself():
 
 
 @pytest.mark.parametrize("version", KERAS_VERSIONS)
-def test_metrics_that_a_skipped_batch_spoilt_are_no_finding(version):
+def test_metrics_that_an_earlier_batch_spoilt_are_no_finding(version):
     keras = keras_of(version)
     model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1, dtype="mixed_float16")])
     model.compile("sgd", "mse", metrics=["mae"])
     adapter_of(version).rewrite_model(model, 64)
     x = np.ones([2, 1], np.float32)
-    model.fit(x * math.nan, x, verbose=0)
+    model.test_on_batch(x * math.nan, x)
     diagnosis = tfls.diagnose(model.train_step, (x, x * 4))
     assert diagnosis.findings == [] and "A metric is not finite" in str(diagnosis)
 

@@ -93,7 +93,7 @@ class Fault:
 
     @property
     def is_in_metric(self) -> bool:
-        """Whether it is a metric's variable, in which one skipped batch leaves NaN."""
+        """Whether it is a metric's variable, in which one bad batch leaves NaN."""
         is_variable = self.given is not None and self.given.kind == "variable"
         return is_variable and self.site is not None and self.site.node.stack.in_metrics
 
