@@ -187,7 +187,10 @@ def test_a_keras_wrapper_refuses_replicas_that_would_share_its_notes(kit):
 
 
 @pytest.mark.parametrize("way", ["wrapper", "split", "minimize"])
-def test_a_step_that_is_dropped_frees_its_graph_and_its_weights(kit, way):
+def test_a_step_that_is_dropped_frees_its_graph_and_its_weights(kit, way, monkeypatch):
+    if kit.version == 2:  # On TensorFlow 2.15 its sum over one replica keeps any graph for good.
+        monkeypatch.setattr(kit.optimizers.Optimizer, "aggregate_gradients", lambda _, pairs: pairs)
+
     def train():
         steps, optimizer = Steps(kit), kit.optimizers.SGD()
         loss = lambda: tf.cast(tf.cast(steps.weight, tf.float16) / 2, tf.float32)  # noqa: E731
