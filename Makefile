@@ -16,6 +16,7 @@ LINTERS := clang-format==23.1.5 mypy==2.5.0 ruff==0.17.8
 
 , := ,
 NEW := $(CURDIR)/.venv
+PRETRAINED := $(CURDIR)/.venv-pretrained
 OLD := $(CURDIR)/.venv-tf2.15
 EDITABLE := $(CURDIR)/.venv-quick
 OTHER := $(CURDIR)/.venv-other
@@ -41,7 +42,7 @@ need_tf215 = test -n "$(PYTHON_TF215)" || \
 
 .SILENT:
 .PHONY: demo quick test test-newest test-tf2.15 lint bench stress installs layers horovod stablehlo \
-  tensorflows newest-python clean
+  pretrained bytes tensorflows newest-python clean
 
 demo: .venv/.demo
 	.venv/bin/tf-lossscale demo
@@ -74,7 +75,7 @@ lint: .venv/.lint
 # The link puts the benchmarks on the path without the checkout's package, which has no kernel.
 bench: .venv/.test
 	mkdir -p build/bench && ln -sfn ../../benchmarks build/bench/benchmarks
-	set -e; cd build/bench; for name in kernel training_step rewrite_pass import_time; do \
+	set -e; cd build/bench; for name in kernel training_step rewrite_pass autocast_pass import_time; do \
 	  "$(NEW)/bin/python" -m benchmarks.$$name; \
 	done
 
@@ -94,6 +95,16 @@ horovod: dist/.built
 stablehlo: .venv/.test .venv-jax/.created
 	export JAX_PYTHON="$(CURDIR)/.venv-jax/bin/python"; \
 	  $(call pytest,$(NEW),tests/slow/test_stablehlo.py)
+
+# Autocast on models that it downloads, and on XLA's compiler for a GPU.
+pretrained: .venv-pretrained/.test
+	mkdir -p build/bench && ln -sfn ../../benchmarks build/bench/benchmarks
+	cd build/bench && "$(PRETRAINED)/bin/python" ../../examples/fine_tune_t5.py
+	cd build/bench && "$(PRETRAINED)/bin/python" -m benchmarks.autocast_error
+
+bytes: .venv/.test .venv-jax-cuda/.created
+	mkdir -p build/bench && ln -sfn ../../benchmarks build/bench/benchmarks
+	cd build/bench && "$(NEW)/bin/python" -m benchmarks.autocast_bytes "$(CURDIR)/.venv-jax-cuda/bin/python"
 
 # The one wheel on each TensorFlow, with the tests that lean on TensorFlow's insides.
 # 2.16 and 2.17 need NumPy 1, on which the newest Keras fails by itself.
@@ -161,6 +172,18 @@ dist/.built: $(SOURCES) .venv/.created
 .venv-jax/.created:
 	$(PYTHON) -m venv .venv-jax
 	.venv-jax/bin/python $(PIP_INSTALL) "jax==0.10.*"
+	touch $@
+
+# The plug-in only compiles here, so it needs none of CUDA's libraries.
+.venv-jax-cuda/.created:
+	$(PYTHON) -m venv .venv-jax-cuda
+	.venv-jax-cuda/bin/python $(PIP_INSTALL) jax==0.10.2 jaxlib==0.10.2 jax-cuda12-pjrt==0.10.2 \
+	  jax-cuda12-plugin==0.10.2 nvidia-cuda-nvcc-cu12
+	touch $@
+
+.venv-pretrained/.test: dist/.built
+	$(PYTHON) -m venv .venv-pretrained
+	$(call install,$(PRETRAINED),demo,tensorflow tf-keras transformers==4.49.0)
 	touch $@
 
 .venv-tf2.15/.test: dist/.built

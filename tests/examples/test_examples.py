@@ -24,7 +24,8 @@ def run(monkeypatch, capsys):
 
 
 def test_no_example_is_left_out():
-    assert {path.stem for path in EXAMPLES.glob("*.py")} == {*CLASSIFIERS, "gan", "digits"}
+    others = {"gan", "digits", "fine_tune_t5"}  # `make pretrained` runs the last.
+    assert {path.stem for path in EXAMPLES.glob("*.py")} == {*CLASSIFIERS, *others}
 
 
 @pytest.mark.parametrize(
