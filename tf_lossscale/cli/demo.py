@@ -214,7 +214,7 @@ def _draw(
     top, bottom = figure.subfigures(2, height_ratios=[3, 2.3])
     texture_axes, loss_axes, scale_axes = top.subplots(1, 3)
     _draw_losses(texture_axes, textured, "A product too large for float16: autocast", 8)
-    _draw_losses(loss_axes, runs, "Gradients too small for float16: loss scaling", 3.4)
+    _draw_losses(loss_axes, runs, "Gradients too small for float16: loss scaling", 3.2)
     _draw_scale(scale_axes, runs[_REWRITTEN].scaling)
     for axes in texture_axes, loss_axes, scale_axes:
         axes.spines[["top", "right"]].set_visible(False)
