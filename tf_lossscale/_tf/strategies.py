@@ -75,3 +75,12 @@ def users_thread() -> threading.Thread:
     thread = threading.current_thread()
     of_a_replica = isinstance(thread, mirrored_run._MirroredReplicaThread)
     return threading.main_thread() if of_a_replica else thread
+
+
+def local_replica() -> int:
+    """The position of the running replica among this worker's; 0 outside any.
+
+    Every call of a step asks, and the thread answers sooner than the strategy does.
+    """
+    thread = threading.current_thread()
+    return thread.replica_id if isinstance(thread, mirrored_run._MirroredReplicaThread) else 0

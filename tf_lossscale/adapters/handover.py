@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tf_lossscale._tf.contexts import in_xla_context
 from tf_lossscale._tf.ops import set_input
-from tf_lossscale._tf.strategies import users_thread
+from tf_lossscale._tf.strategies import local_replica, users_thread
 from tf_lossscale._tf.tapes import on_backward_pass
 from tf_lossscale._tf.traces import at_end_of_trace, kept_on, open_graphs
 from tf_lossscale.adapters.courier import Courier
@@ -27,7 +27,7 @@ from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step import scaled_twice, seeds
 from tf_lossscale.step.flight import Stage, Tally
 from tf_lossscale.step.graphs import ancestors, descendants, functions_of
-from tf_lossscale.step.replicas import copies_of, local_replica
+from tf_lossscale.step.replicas import copies_of
 from tf_lossscale.step.skipping import in_session, measured_by, replace_unless, values_of, vouch
 
 _SUPERSEDED = "_tfls_has_unscaled_twin"

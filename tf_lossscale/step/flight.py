@@ -18,13 +18,12 @@ from typing import Any
 import tensorflow as tf
 
 from tf_lossscale._tf.control_flow import in_v1_control_flow
-from tf_lossscale._tf.strategies import users_thread
+from tf_lossscale._tf.strategies import local_replica, users_thread
 from tf_lossscale._tf.tapes import tape_is_recording
 from tf_lossscale._tf.traces import accompany, kept_on
 from tf_lossscale.gradients.stats import GradientStats
 from tf_lossscale.step import model_state
 from tf_lossscale.step.kept import Kept
-from tf_lossscale.step.replicas import local_replica
 from tf_lossscale.step.skipping import in_session
 
 _UNKNOWN_SCALE = (
@@ -143,7 +142,10 @@ class Flights:
         """The steps of a graph, or those that a thread runs eagerly, by replica."""
         if isinstance(place, tf.Graph):
             return kept_on(place, self, lambda: collections.defaultdict(Flight))
-        return self._eager.setdefault(place, collections.defaultdict(Flight))
+        flights = self._eager.get(place)
+        if flights is None:
+            flights = self._eager.setdefault(place, collections.defaultdict(Flight))
+        return flights
 
     @property
     def here(self) -> Flight:
@@ -152,8 +154,8 @@ class Flights:
         return self.of(place)[local_replica()]
 
     def _others_updates(self) -> int:
-        own = users_thread().ident
-        return sum(count for thread, count in list(self._updates.items()) if thread != own)
+        counts = dict(self._updates)
+        return sum(counts.values()) - counts.get(users_thread().ident or 0, 0)
 
     def on_scaling(self) -> None:
         """To be called where a loss is scaled."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_lossscale._tf.strategies import centrally_stored, is_server
+from tf_lossscale._tf.strategies import centrally_stored, is_server, local_replica
 from tf_lossscale.gradients.stats import GradientStats, largest
 
 SumFn = Callable[[tf.Tensor], tf.Tensor]
@@ -167,15 +167,6 @@ def copies_of(variable: Any) -> Sequence[Any]:
     if isinstance(variable, tf.distribute.DistributedValues):
         return variable.values
     return [centrally_stored(variable)]
-
-
-def local_replica() -> int:
-    """The position of the running replica among this worker's; 0 outside any."""
-    context = tf.distribute.get_replica_context()
-    if context is None or not tf.distribute.has_strategy():
-        return 0
-    replica = int(tf.get_static_value(context.replica_id_in_sync_group))
-    return replica % len(context.strategy.extended.worker_devices)
 
 
 def own_copy(variable: Any) -> Any:

@@ -11,8 +11,9 @@ from typing import Any
 import tensorflow as tf
 
 from tf_lossscale._tf.handles import handle_of
+from tf_lossscale._tf.strategies import local_replica
 from tf_lossscale._tf.writes import written_by
-from tf_lossscale.step.replicas import copies_of, local_replica, own_copy
+from tf_lossscale.step.replicas import copies_of, own_copy
 
 
 class StepCounter:
