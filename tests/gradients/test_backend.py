@@ -66,6 +66,7 @@ def traced_ops(**options):
 class BackendTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
+        library.load()  # Some tests put a mock in the loader's place, and a failure is remembered.
         self.enter_context(mock.patch.dict(os.environ, TF_LOSSSCALE_BACKEND="auto"))
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
 
