@@ -104,7 +104,7 @@ pretrained: .venv-pretrained/.test
 
 bytes: .venv/.test .venv-jax-cuda/.created
 	mkdir -p build/bench && ln -sfn ../../benchmarks build/bench/benchmarks
-	cd build/bench && "$(NEW)/bin/python" -m benchmarks.autocast_bytes "$(CURDIR)/.venv-jax-cuda/bin/python"
+	cd build/bench && "$(NEW)/bin/python" -m benchmarks.gpu_counts "$(CURDIR)/.venv-jax-cuda/bin/python"
 
 # The one wheel on each TensorFlow, with the tests that lean on TensorFlow's insides.
 # 2.16 and 2.17 need NumPy 1, on which the newest Keras fails by itself.

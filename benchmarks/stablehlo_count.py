@@ -11,7 +11,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections import Counter
 from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -43,7 +43,9 @@ H100 = {
     "cuda_compute_capability": "{major: 9 feature_extension: ACCELERATED_FEATURES}",
 }
 LAUNCH_NOTHING = ("after-all", "bitcast", "constant", "get-tuple-element", "parameter", "tuple")
-INSTRUCTION = re.compile(r"%(?P<name>\S+) = (?P<shape>.*?) (?P<kind>[a-z-]+)\((?P<operands>.*?)\)")
+INSTRUCTION = re.compile(
+    r"%(?P<name>\S+) = (?P<shape>.*?) (?P<kind>[a-z-]+)\((?P<operands>.*?)\)(?P<rest>.*)"
+)
 
 
 def compiled(path: Path):
@@ -61,12 +63,11 @@ def compiled(path: Path):
         ("xla_gpu_disable_gpuasm_optimizations", True),
         ("xla_gpu_enable_triton_gemm", False),
     ]
-    # The plug-in knows no `mhlo.copy`, and a conversion to the same type means the same.
-    text = path.read_text().replace("mhlo.copy", "stablehlo.convert")
     with mlir.make_ir_context() as context:
         context.allow_unregistered_dialects = True
+        module = ir.Module.parse(path.read_text())
         devices = xla_client.DeviceList(tuple(topology.devices))
-        return topology.devices[0].client.compile(ir.Module.parse(text), devices, options)
+        return topology.devices[0].client.compile(module, devices, options)
 
 
 def bytes_in(shape: str) -> int:
@@ -77,26 +78,32 @@ def bytes_in(shape: str) -> int:
     )
 
 
-def launches(hlo: str) -> Iterator[int]:
-    """The bytes that each kernel reads and writes."""
-    entry = hlo[hlo.index("\nENTRY ") :].partition("\n}")[0]
-    sizes = {}
-    for found in INSTRUCTION.finditer(re.sub(r"/\*.*?\*/", "", entry)):
-        if found["kind"] in ("call", "conditional", "while"):
-            raise SystemExit(f"This step has a {found['kind']}, whose cost depends on the run.")
+def count(hlo: str, heading: str) -> Counter[str]:
+    """What one computation does. A clean step takes the branch that moves the most."""
+    body = hlo[hlo.index(f"\n{heading} ") :].partition("\n}")[0]
+    sizes, total = {}, Counter()
+    for found in INSTRUCTION.finditer(body):
         sizes[found["name"]] = bytes_in(found["shape"])
-        if found["kind"] not in LAUNCH_NOTHING:
+        if found["kind"] in ("call", "while"):
+            raise SystemExit(f"This step has a {found['kind']}, whose cost depends on the run.")
+        if found["kind"] == "conditional":
+            names = re.findall(r"%[\w.-]+", re.split("control-pred|metadata", found["rest"])[0])
+            total += max((count(hlo, name) for name in names), key=lambda one: one["moved"])
+            total["conditionals"] += 1
+        elif found["kind"] not in LAUNCH_NOTHING:
             operands = re.findall(r"%([\w.-]+)", found["operands"])
-            yield sum(sizes[name] for name in (found["name"], *operands))
+            total["moved"] += sum(sizes[name] for name in (found["name"], *operands))
+            total["launches"] += 1
+    return total
 
 
 def main() -> None:
     if len(sys.argv) != 2:
         raise SystemExit(__doc__)
     program = compiled(Path(sys.argv[1]))
-    moved = list(launches(program.hlo_modules()[0].to_string()))
+    counts = count(re.sub(r"/\*.*?\*/", "", program.hlo_modules()[0].to_string()), "ENTRY")
     temporary = program.get_compiled_memory_stats().temp_size_in_bytes
-    print(json.dumps({"launches": len(moved), "moved": sum(moved), "temporary": temporary}))
+    print(json.dumps({"conditionals": 0, **counts, "temporary": temporary}))
 
 
 if __name__ == "__main__":

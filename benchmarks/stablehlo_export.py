@@ -59,6 +59,13 @@ def network_of(model) -> steps.Network:
     return steps.Network(model.trainable_variables, loss)
 
 
+def stablehlo_of(function, *batch: tf.Tensor) -> str:
+    """A compiled function's text, in a form that JAX's CUDA plug-in accepts."""
+    text = function.experimental_get_compiler_ir(*batch)(stage="stablehlo")
+    # The plug-in knows no `mhlo.copy`, and a conversion to the same type means the same.
+    return re.sub(r"\bmhlo\.copy\b", "stablehlo.convert", text)
+
+
 def results_by_argument(text: str) -> list[int | None]:
     """For each argument of `main`, the result that is its new value, if it is written."""
     aliases = re.findall(r"parameter_number = (\d+) : i64}, output_index = array<i64: (\d+)>", text)
@@ -82,7 +89,7 @@ def export(way: str, model, batch: dict[str, tf.Tensor]) -> tuple[Program, dict[
     # The outer function is what gives the rewritten step a compiler's view.
     function = tf.function(lambda *tensors: step.run(*tensors), jit_compile=True, autograph=False)
     concrete = function.get_concrete_function(*batch.values())
-    text = function.experimental_get_compiler_ir(*batch.values())(stage="stablehlo")
+    text = stablehlo_of(function, *batch.values())
 
     # The ways share a name for a variable only where they share its first value.
     known = {}

@@ -54,6 +54,12 @@ def test_the_runners_python_has_no_tensorflow():
     )
 
 
+def test_the_steps_hold_no_op_that_a_gpu_plug_in_refuses(exported):
+    programs = [path.read_text() for path in exported.glob("*.mlir")]
+    assert len(programs) == 3
+    assert not any(re.search(r"= \"?mhlo\.", text) for text in programs)
+
+
 def test_the_steps_pass_every_check_and_are_timed(home, exported):
     done = run(home, exported)
     assert done.returncode == 0, done.stdout + done.stderr
