@@ -180,6 +180,26 @@ def test_minimize_refuses_a_loss_that_was_scaled_further_in(place, outer):
         WAYS[outer](lambda: scaler.minimize(optimizer, loss, [weight]))()
 
 
+@pytest.mark.parametrize("place", AGAIN)
+@pytest.mark.parametrize("scales", [False, True])
+def test_a_branch_or_loop_under_two_tapes_is_searched_like_any_other(place, scales):
+    scaler, weight = tfls.LossScaler(), tf.Variable(1.0)
+    tf.function(scaler.scale)(tf.constant(1.0))  # From here on, every trace is looked at.
+
+    @tf.function(autograph=False)
+    def gradient():
+        with tf.GradientTape(), tf.GradientTape() as tape:
+            loss = AGAIN[place](scaler.scale if scales else tf.identity, weight * 0.5)
+            scaled = scaler.scale(loss)
+        return scaler.unscale(tape.gradient(scaled, weight))[0]
+
+    if scales:
+        with pytest.raises(ValueError, match="scaled twice"):
+            gradient()
+    else:
+        assert gradient() == 0.5
+
+
 def test_a_keras_wrapper_refuses_replicas_that_would_share_its_notes(kit):
     strategy = tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"])
     with strategy.scope(), pytest.raises(NotImplementedError, match="CentralStorageStrategy"):

@@ -27,9 +27,23 @@ def leave_out(body: Any, unused: Iterable[tf.Operation]) -> None:
     body.get_operations = lambda: kept
 
 
+def _function(graph: tf.Graph, name: str) -> Any:
+    """Under a tape, a loop or branch gets a graph of its own, and its functions stay outside."""
+    found = graph._get_function(name)
+    while found is None and graph.building_function:
+        graph = graph.outer_graph
+        found = graph._get_function(name)
+    return found
+
+
+def is_function(graph: tf.Graph, name: str) -> bool:
+    """Whether `function_definition` knows this name."""
+    return _function(graph, name) is not None
+
+
 def function_definition(graph: tf.Graph, name: str) -> Any:
     """The `FunctionDef` of a function that `graph` calls."""
-    return graph._get_function(name).cached_definition
+    return _function(graph, name).cached_definition
 
 
 def functions_in(attribute: Any) -> list[Any]:
@@ -41,11 +55,11 @@ def callees(graph: tf.Graph, name: str) -> Iterator[str]:
     """The functions in a graph's library that one of them calls."""
     for node in function_definition(graph, name).node_def:
         for attribute in node.attr.values():
-            yield from (f.name for f in functions_in(attribute) if graph._is_function(f.name))
+            yield from (f.name for f in functions_in(attribute) if is_function(graph, f.name))
 
 
 def _traced(graph: tf.Graph, name: str) -> Any:
-    traced: Any = getattr(graph._get_function(name), "_cached_graph", None)
+    traced: Any = getattr(_function(graph, name), "_cached_graph", None)
     inputs = len(function_definition(graph, name).signature.input_arg)
     # The traced graph is emptied when its tf.function is collected.
     return traced if hasattr(traced, "inputs") and len(traced.inputs) == inputs else None
@@ -67,7 +81,7 @@ def copy_function_graph(graph: tf.Graph, name: str) -> Any:
     while pending:
         for callee in callees(graph, pending.pop()):
             if not copy._is_function(callee):
-                copy._add_function(graph._get_function(callee))
+                copy._add_function(_function(graph, callee))
                 pending.append(callee)
     # This sends deferred captures to the outermost function, which alone can evaluate them.
     copy.is_control_flow_graph = True

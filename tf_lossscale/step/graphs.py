@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import tensorflow as tf
 
-from tf_lossscale._tf.functions import callees, function_definition, functions_in
+from tf_lossscale._tf.functions import callees, function_definition, functions_in, is_function
 from tf_lossscale._tf.traces import kept_on
 
 _CALLS = ("PartitionedCall", "If", "Case", "While")
@@ -69,4 +69,5 @@ def is_or_calls(op: tf.Operation, scope: str) -> bool:
 
         return kept_on(op.graph, (function, scope), search)
 
-    return scope in op.name or any(map(holds, functions_of(op)))
+    known = (name for name in functions_of(op) if is_function(op.graph, name))
+    return scope in op.name or any(map(holds, known))
