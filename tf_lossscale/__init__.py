@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 from tf_lossscale._tf import quiet  # noqa: F401 (it has to act before TensorFlow is imported)
-from tf_lossscale.adapters import keras_hooks  # noqa: F401 (for files that are loaded early)
+from tf_lossscale.adapters.files import hooks  # noqa: F401 (for files that are loaded early)
 from tf_lossscale.adapters.importing import import_state
 from tf_lossscale.config import load_rule, rule_from_config
 from tf_lossscale.diagnosis.api import diagnose

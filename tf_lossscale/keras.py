@@ -11,9 +11,9 @@ import tensorflow as tf
 from tf_lossscale._tf.checkpoints import NestsInCheckpoint
 from tf_lossscale._tf.optimizers import trained_variables
 from tf_lossscale.adapters import keras_model
-from tf_lossscale.adapters.keras_monitor import KerasMonitor, ScaleLogs
 from tf_lossscale.adapters.keras_wrapper import KerasWrapper
-from tf_lossscale.adapters.wrapping import refuse_context
+from tf_lossscale.adapters.model.monitor import KerasMonitor, ScaleLogs
+from tf_lossscale.adapters.wrapper.wrapping import refuse_context
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step import optimizers
 

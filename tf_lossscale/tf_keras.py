@@ -20,9 +20,9 @@ from tf_lossscale._tf.optimizers import (
     own_aggregation,
 )
 from tf_lossscale.adapters import keras_model
-from tf_lossscale.adapters.keras_monitor import LOG_KEYS, KerasMonitor, ScaleLogs
 from tf_lossscale.adapters.keras_wrapper import KerasWrapper
-from tf_lossscale.adapters.wrapping import refuse_context
+from tf_lossscale.adapters.model.monitor import LOG_KEYS, KerasMonitor, ScaleLogs
+from tf_lossscale.adapters.wrapper.wrapping import refuse_context
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step import optimizers, scaled_twice
 

@@ -17,12 +17,13 @@ import tensorflow as tf
 
 from tf_lossscale._tf.keras_models import is_compiled, lent
 from tf_lossscale._tf.keras_saving import check_files_are_visited
-from tf_lossscale.adapters import keras_hooks, keras_note, keras_optimizers  # noqa: F401
+from tf_lossscale.adapters.files.loading import saved_scaler
+from tf_lossscale.adapters.files.note import FLAGS, reading
+from tf_lossscale.adapters.files.writing import ModelFiles
 from tf_lossscale.adapters.importing import take_over_if_usable
-from tf_lossscale.adapters.keras_loading import saved_scaler
-from tf_lossscale.adapters.keras_model_files import ModelFiles
-from tf_lossscale.adapters.keras_step import ScaledStep
 from tf_lossscale.adapters.keras_wrapper import choose_rule
+from tf_lossscale.adapters.model import optimizers
+from tf_lossscale.adapters.model.step import ScaledStep
 from tf_lossscale.diagnosis.program import MODEL_AUTOCAST, MODEL_SCALER
 from tf_lossscale.graph_rewrite.rewriter import check_autocast
 from tf_lossscale.rules import Backoff
@@ -58,22 +59,22 @@ def rewrite_model(keras: Any, logs_type: type, model: Any, rule: Any, options: A
         options = {**note.options, **options}
     protect = options.pop("protect", ())
     for_rewrite = {name: options.pop(name) for name in ("advance",) if name in options}
-    flags = {name: options.pop(name) for name in keras_note.FLAGS if name in options}
+    flags = {name: options.pop(name) for name in FLAGS if name in options}
     check_options(**options)
     check_autocast(flags.get("autocast", False))
     for variables in (protect, *for_rewrite.values()):
         if not callable(variables):
             protected_variables(variables)
-    wrappers = [*filter(keras_optimizers.is_built_in, keras_optimizers.optimizers_of(model))]
+    wrappers = [*filter(optimizers.is_built_in, optimizers.optimizers_of(model))]
     if rule is None:
         rule = note.make_rule() if note else _chosen_rule(wrappers)
     with model.distribute_strategy.scope():
         scaler = LossScaler(rule, **options)
-    trained = [state for state in map(keras_optimizers.trained_state, wrappers) if state]
+    trained = [state for state in map(optimizers.trained_state, wrappers) if state]
 
     files = ModelFiles(keras, model, scaler, flags)
     if values:
-        with keras_note.reading():
+        with reading():
             scaler.state.load(values)
     elif trained:
         take_over_if_usable(scaler, min(trained, key=lambda state: state.scale))
@@ -103,7 +104,7 @@ def _check(keras: Any, model: Any) -> None:
         raise ValueError("The model is not compiled. Call `model.compile` before rewrite_model.")
     if model.run_eagerly:
         raise ValueError(_EAGER)
-    keras_optimizers.refuse_other_scaling(keras_optimizers.optimizers_of(model))
+    optimizers.refuse_other_scaling(optimizers.optimizers_of(model))
     check_files_are_visited(keras)
 
 
@@ -167,7 +168,7 @@ class _ScaledModel:
         self._after_compile()
 
     def _after_compile(self) -> None:
-        keras_optimizers.take_wrappers_off(self._model)
+        optimizers.take_wrappers_off(self._model)
         self._model.train_function = None
         self._step = ScaledStep(
             self._keras, self._model, self._scaler, self._protect, self._for_rewrite
@@ -178,7 +179,7 @@ class _ScaledModel:
         given = _bind(self._compile, self._keras.Model.compile, args, kwargs).arguments
         if given.get("run_eagerly") or kwargs.get("run_eagerly"):
             raise ValueError(_EAGER)
-        keras_optimizers.refuse_other_scaling([*args, *kwargs.values()])
+        optimizers.refuse_other_scaling([*args, *kwargs.values()])
         result = self._compile(*args, **kwargs)
         self._after_compile()
         return result
@@ -216,7 +217,7 @@ class _ScaledModel:
         if model.train_function is not None and not force:
             return model.train_function
         # An optimizer may have been put in an attribute since `compile`.
-        keras_optimizers.refuse_other_scaling(keras_optimizers.optimizers_of(model))
+        optimizers.refuse_other_scaling(optimizers.optimizers_of(model))
         self._after_compile()
         step = self._step
         step.warn_of_xla()

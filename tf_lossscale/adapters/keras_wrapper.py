@@ -12,8 +12,9 @@ import tensorflow as tf
 
 from tf_lossscale._tf.callers import is_making_estimator, model_at_work
 from tf_lossscale._tf.optimizers import is_built, is_legacy
-from tf_lossscale.adapters import keras_files, keras_wrapped_step
-from tf_lossscale.adapters.wrapping import Wrapping
+from tf_lossscale.adapters.files import entries
+from tf_lossscale.adapters.model.wrapped_step import look_for_models
+from tf_lossscale.adapters.wrapper.wrapping import Wrapping
 from tf_lossscale.rules import Backoff, Static
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step import engines, optimizers, servers
@@ -138,7 +139,7 @@ class KerasWrapper:
         self._tfls_name = name
         self._tfls_model: Any = None
         self._tfls_wrapping = Wrapping(scaler, protect, *self._calls)
-        keras_wrapped_step.look_for_models(self._keras.Model, KerasWrapper)
+        look_for_models(self._keras.Model, KerasWrapper)
 
     def _standardized(self, optimizer: Any) -> Any:
         """The optimizer with the methods of Keras's base class; `None` if it is of a wrong kind."""
@@ -254,11 +255,11 @@ class KerasWrapper:
 
     def save_own_variables(self, store: Any) -> None:
         """Writes the state to a Keras file."""
-        keras_files.save(self._tfls_wrapping, self._tfls_inner, self._tfls_standard, store)
+        entries.save(self._tfls_wrapping, self._tfls_inner, self._tfls_standard, store)
 
     def load_own_variables(self, store: Any) -> None:
         """Reads the state from a Keras file, which may be from before scaling was added."""
-        keras_files.load(self._tfls_wrapping, self._tfls_inner, self._tfls_standard, store)
+        entries.load(self._tfls_wrapping, self._tfls_inner, self._tfls_standard, store)
 
     def _note_model(self) -> None:
         """Remembers the model that is taking a step, for a config that is asked for by hand."""
@@ -288,7 +289,7 @@ class KerasWrapper:
             "rule": self.scaler.rule.to_config(),
             "sum_across_workers": add
             and _Serialized(keras.saving.serialize_keras_object(add), add),
-            "protect": keras_files.positions_of(self._tfls_wrapping.protected(), model),
+            "protect": entries.positions_of(self._tfls_wrapping.protected(), model),
             "name": self._tfls_name,
         }
 
@@ -296,7 +297,7 @@ class KerasWrapper:
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
         """The inverse of `get_config`. It also takes the built-in wrapper's config."""
         keras, config = cls._keras, dict(config)
-        keras_files.refuse_path_as_rule(config)
+        entries.refuse_path_as_rule(config)
         if "loss_scale" in config:
             config["rule"] = _rule_of_v1_config(config.pop("loss_scale"))
             config["inner_optimizer"] = config.pop("optimizer")
@@ -316,7 +317,7 @@ class KerasWrapper:
         if positions := config.pop("protect", None):
             # The model that is being loaded, or else the one that this is later compiled with.
             loaded = model_at_work(keras.Model)
-            config["protect"] = lambda: keras_files.variables_at(
+            config["protect"] = lambda: entries.variables_at(
                 positions, model_at_work(keras.Model) if loaded is None else loaded
             )
         # Horovod's subclass takes only keywords, and Keras 2's metaclass would not pass one on.

@@ -18,7 +18,7 @@ from tf_lossscale._tf.control_flow import in_v1_loop
 from tf_lossscale._tf.handles import handle_of
 from tf_lossscale._tf.ops import add_control_inputs, set_control_inputs, set_input
 from tf_lossscale._tf.writes import written_by
-from tf_lossscale.adapters.wrapping import Wrapping
+from tf_lossscale.adapters.wrapper.wrapping import Wrapping
 from tf_lossscale.step import skipping
 from tf_lossscale.step.graphs import ancestors
 from tf_lossscale.step.replicas import as_one_of

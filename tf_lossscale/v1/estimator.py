@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale.adapters.keras_estimators import in_place_of_keras_wrapper
+from tf_lossscale.adapters.model.estimators import in_place_of_keras_wrapper
 from tf_lossscale.config import as_rule
 from tf_lossscale.graph_rewrite.rewriter import advanced_variables, check_autocast
 from tf_lossscale.precision.advice import ALL_WIDE, explaining_mixed_types

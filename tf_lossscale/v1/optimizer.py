@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_lossscale._tf.checkpoints import AddsToCheckpoint
-from tf_lossscale.adapters.wrapping import Wrapping, refuse_context
+from tf_lossscale.adapters.wrapper.wrapping import Wrapping, refuse_context
 from tf_lossscale.config import as_rule
 from tf_lossscale.scaler import LossScaler, check_options, options_in_repr
 from tf_lossscale.step import engines, optimizers, servers

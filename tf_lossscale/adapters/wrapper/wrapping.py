@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_lossscale._tf.discarding import Discarded
-from tf_lossscale.adapters.handover import Handover, SessionHandover
+from tf_lossscale.adapters.wrapper.handover import Handover, SessionHandover
 from tf_lossscale.gradients.stats import GradientStats
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step import optimizers, servers

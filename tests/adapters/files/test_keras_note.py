@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from keras_models import kit  # noqa: F401
 
 import tf_lossscale as tfls
-from tf_lossscale.adapters.keras_note import SEPARATOR, Note
+from tf_lossscale.adapters.files.note import SEPARATOR, Note
 
 # ruff: noqa: F811 (`kit` is a fixture)
 

@@ -12,8 +12,8 @@ from typing import Any
 import tensorflow as tf
 
 from tf_lossscale._tf.keras_models import KERAS_2_JIT_COMPILE, PLAIN_STEP
-from tf_lossscale.adapters.keras_batch import Batch, log_nan_for_no_batch, state_of
-from tf_lossscale.adapters.keras_bypass import refuse_bypass
+from tf_lossscale.adapters.model.batch import Batch, log_nan_for_no_batch, state_of
+from tf_lossscale.adapters.model.bypass import refuse_bypass
 from tf_lossscale.graph_rewrite.function import rewrite
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step.protection import protected_variables

@@ -13,8 +13,8 @@ from typing import Any
 import tensorflow as tf
 
 from tf_lossscale._tf.keras_models import held_by, on_compile
-from tf_lossscale.adapters.keras_batch import Batch, log_nan_for_no_batch
-from tf_lossscale.adapters.keras_step import has_stand_in, stand_in_for
+from tf_lossscale.adapters.model.batch import Batch, log_nan_for_no_batch
+from tf_lossscale.adapters.model.step import has_stand_in, stand_in_for
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step.skipping import in_session
 

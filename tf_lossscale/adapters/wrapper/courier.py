@@ -14,7 +14,7 @@ import tensorflow as tf
 from tf_lossscale._tf.ops import set_input
 from tf_lossscale._tf.strategies import local_replica, users_thread
 from tf_lossscale._tf.traces import accompany, at_end_of_trace, is_ordered, kept_on, open_graphs
-from tf_lossscale.adapters.notes import SIZE, Notes
+from tf_lossscale.adapters.wrapper.notes import SIZE, Notes
 from tf_lossscale.step.flight import Flight, Flights, Tally
 from tf_lossscale.step.replicas import copies_of
 

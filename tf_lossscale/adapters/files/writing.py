@@ -17,9 +17,10 @@ from tf_lossscale._tf.keras_models import lent
 from tf_lossscale._tf.keras_saving import Group, Walk
 from tf_lossscale._tf.keras_wrappers import inner_config, is_known_to_keras_2, wrapper_class
 from tf_lossscale._tf.optimizers import is_legacy
-from tf_lossscale.adapters import keras_files, keras_optimizers, keras_slots
-from tf_lossscale.adapters.keras_note import Note
-from tf_lossscale.adapters.keras_step import plain_step
+from tf_lossscale.adapters.files import entries, slots
+from tf_lossscale.adapters.files.note import Note
+from tf_lossscale.adapters.model import optimizers
+from tf_lossscale.adapters.model.step import plain_step
 from tf_lossscale.scaler import LossScaler
 
 #: The attribute of a rewritten model that holds its `ModelFiles`.
@@ -54,7 +55,7 @@ class ModelFiles:
         track_optionally(self._model, self.scaler, CHILD)
 
     def _note(self) -> Note:
-        iterations = keras_optimizers.iterations_of(self._model)
+        iterations = optimizers.iterations_of(self._model)
         return Note.of(self.scaler, self.fresh, self._flags, iterations)
 
     def _growth_steps(self) -> int:
@@ -64,7 +65,7 @@ class ModelFiles:
 
     def _can_wrap(self, optimizer: Any) -> bool:
         """Whether the model would load, and train with true gradients, under Keras's wrapper."""
-        if keras_optimizers.suits_a_wrapper(optimizer):
+        if optimizers.suits_a_wrapper(optimizer):
             return True
         if not hasattr(optimizer, "scale_loss"):
             return is_known_to_keras_2(self._keras, optimizer)
@@ -92,15 +93,15 @@ class ModelFiles:
         """The optimizers that get Keras's wrapper, by their keys in a compile config."""
         if not isinstance(config, dict):
             return {}
-        optimizers = keras_optimizers.optimizers_of(self._model)
+        own = optimizers.optimizers_of(self._model)
         serialize = self._keras.saving.serialize_keras_object
         found = {}
         for key, entry in config.items():
-            if key == "optimizer" and self._model.optimizer in optimizers:
+            if key == "optimizer" and self._model.optimizer in own:
                 # Keras has the argument of `compile` here, which may be a mere name.
                 found[key] = self._model.optimizer
             elif isinstance(entry, dict):
-                same = (one for one in optimizers if _is_entry_for(entry, serialize(one)))
+                same = (one for one in own if _is_entry_for(entry, serialize(one)))
                 found[key] = next(same, None)
         return {key: one for key, one in found.items() if one is not None and self._can_wrap(one)}
 
@@ -118,25 +119,25 @@ class ModelFiles:
         """Writes the weights. Beside a config they suit it, and alone the model as compiled."""
         in_config = self._to_wrap(self._get_compile_config()) if group.with_config else {}
         with contextlib.ExitStack() as stack:
-            for name, optimizer in keras_optimizers.in_own_attributes(self._model).items():
+            for name, optimizer in optimizers.in_own_attributes(self._model).items():
                 if is_legacy(optimizer):  # Keras 2 passes these over.
-                    group.child(name).write(keras_slots.values_of(optimizer))
-                elif optimizer in in_config.values() or keras_optimizers.was_wrapped(optimizer):
+                    group.child(name).write(slots.values_of(optimizer))
+                elif optimizer in in_config.values() or optimizers.was_wrapped(optimizer):
                     visit = functools.partial(self._save_as_wrapped, optimizer)
                     stack.enter_context(lent(optimizer, {VISIT: visit}))
             walk(self._model, group)
-        values = keras_files.scaler_entries(self.scaler)
+        values = entries.scaler_entries(self.scaler)
         if group.with_config and not in_config:
             values[NOTE] = np.frombuffer(self._note().text().encode(), np.uint8)
         group.child(STATE).write(values)
 
     def _save_as_wrapped(self, optimizer: Any, group: Group, walk: Walk) -> None:
         """Writes what Keras's wrapper would: its own group, and one for the optimizer inside."""
-        values = keras_slots.values_of(optimizer)
+        values = slots.values_of(optimizer)
         if hasattr(optimizer, "scale_loss"):
-            values = keras_files.as_built_in(self.scaler, self._growth_steps(), values)
+            values = entries.as_built_in(self.scaler, self._growth_steps(), values)
         group.write(values)
-        keras_slots.save(optimizer, group.child("inner_optimizer"), walk)
+        slots.save(optimizer, group.child("inner_optimizer"), walk)
 
 
 def _is_entry_for(entry: dict[str, Any], serialized: dict[str, Any]) -> bool:

@@ -13,11 +13,11 @@ from tf_lossscale._tf.keras_wrappers import (
     name_attribute,
     unwrap,
 )
-from tf_lossscale.adapters.keras_note import SEPARATOR
-from tf_lossscale.adapters.keras_wrapper import KerasWrapper
 from tf_lossscale.config.checkpoints import ForeignState
 from tf_lossscale.step.optimizers import refuse_self_scaling
 
+#: What comes between an optimizer's name and the note that a saved config adds to it.
+SEPARATOR = ".tf_lossscale."
 # A Keras 2 step that was written for the wrapper calls these. The rewrite does their work.
 _PASS_THROUGH = ("get_scaled_loss", "get_unscaled_gradients")
 # What is noted on a bare optimizer.
@@ -46,9 +46,14 @@ def _held(model: Any) -> dict[str, list[Any]]:
     return {name: optimizers for name, optimizers in held.items() if optimizers}
 
 
+def is_ours(optimizer: Any) -> bool:
+    """Whether this is one of our Keras wrappers."""
+    return hasattr(optimizer, "_tfls_wrapping")
+
+
 def is_built_in(optimizer: Any) -> bool:
     """Whether this is Keras's own `LossScaleOptimizer`."""
-    return is_wrapper(optimizer) and not isinstance(optimizer, KerasWrapper)
+    return is_wrapper(optimizer) and not is_ours(optimizer)
 
 
 def optimizers_of(model: Any) -> list[Any]:

@@ -17,9 +17,9 @@ from tf_lossscale._tf.ops import set_input
 from tf_lossscale._tf.strategies import local_replica, users_thread
 from tf_lossscale._tf.tapes import on_backward_pass
 from tf_lossscale._tf.traces import at_end_of_trace, kept_on, open_graphs
-from tf_lossscale.adapters.courier import Courier
-from tf_lossscale.adapters.degrees import refuse_distorted
-from tf_lossscale.adapters.notes import SPENDERS
+from tf_lossscale.adapters.wrapper.courier import Courier
+from tf_lossscale.adapters.wrapper.degrees import refuse_distorted
+from tf_lossscale.adapters.wrapper.notes import SPENDERS
 from tf_lossscale.gradients.measure import check_gradients
 from tf_lossscale.gradients.stats import GradientStats
 from tf_lossscale.rules import Identity

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale.adapters.keras_witness import FitWitness
+from tf_lossscale.adapters.model.witness import FitWitness
 from tf_lossscale.diagnosis.program import MODEL_SCALER
 from tf_lossscale.monitoring.summaries import write_summaries
 from tf_lossscale.monitoring.watcher import Watching

@@ -21,12 +21,19 @@ from tf_lossscale._tf.keras_models import lent
 from tf_lossscale._tf.keras_saving import Group, Walk
 from tf_lossscale._tf.keras_wrappers import name_attribute
 from tf_lossscale._tf.optimizers import is_built, is_legacy
-from tf_lossscale.adapters import keras_files, keras_optimizers, keras_slots
+from tf_lossscale.adapters.files import entries, slots
+from tf_lossscale.adapters.files.note import Note
+from tf_lossscale.adapters.files.writing import CHILD, FILES, NOTE, STATE, VISIT
 from tf_lossscale.adapters.importing import take_over_if_usable
-from tf_lossscale.adapters.keras_model_files import CHILD, FILES, NOTE, STATE, VISIT
-from tf_lossscale.adapters.keras_note import SEPARATOR, Note
-from tf_lossscale.adapters.keras_optimizers import bare, iterations_of, optimizers_of
-from tf_lossscale.adapters.keras_wrapper import KerasWrapper
+from tf_lossscale.adapters.model.optimizers import (
+    SEPARATOR,
+    bare,
+    in_own_attributes,
+    is_ours,
+    iterations_of,
+    optimizers_of,
+    set_scale,
+)
 from tf_lossscale.config.checkpoints import ForeignState
 
 _UNSCALED = (
@@ -90,22 +97,22 @@ def _warn_of_training(model: Any) -> None:
 
 def load_model(model: Any, group: Group, walk: Walk) -> None:
     """Reads a model's weights, its optimizers and its scaler."""
-    files, entries = vars(model).get(FILES), group.child(STATE).read()
-    if files is None and not entries:
+    files, saved = vars(model).get(FILES), group.child(STATE).read()
+    if files is None and not saved:
         _waiting.pop(model, None)
         walk(model, group)
         return
-    values = keras_files.scaler_values(entries)
+    values = entries.scaler_values(saved)
     if files is not None:
         files.scaler.state.load({**files.fresh, **values})
-    optimizers = _Optimizers(model, values)
-    optimizers.load_with_model(group, walk)
+    loader = _Optimizers(model, values)
+    loader.load_with_model(group, walk)
     if files is None:
-        keep(model, values, bytes(entries.get(NOTE, b"")).decode(errors="replace"))
-    elif not values and optimizers.from_our_wrapper:
-        files.scaler.state.load(optimizers.from_our_wrapper)
-    elif not values and optimizers.from_keras:
-        _, lowest = min(optimizers.from_keras, key=lambda one: (one[0], one[1].scale))
+        keep(model, values, bytes(saved.get(NOTE, b"")).decode(errors="replace"))
+    elif not values and loader.from_our_wrapper:
+        files.scaler.state.load(loader.from_our_wrapper)
+    elif not values and loader.from_keras:
+        _, lowest = min(loader.from_keras, key=lambda one: (one[0], one[1].scale))
         take_over_if_usable(files.scaler, lowest)
 
 
@@ -125,22 +132,22 @@ class _Optimizers:
     def load_with_model(self, group: Group, walk: Walk) -> None:
         with contextlib.ExitStack() as stack:
             for optimizer in optimizers_of(self._model):
-                if not isinstance(optimizer, KerasWrapper):
+                if not is_ours(optimizer):
                     visit = functools.partial(self._load, optimizer)
                     stack.enter_context(lent(optimizer, {VISIT: visit}))
             walk(self._model, group)
-        for name, optimizer in keras_optimizers.in_own_attributes(self._model).items():
+        for name, optimizer in in_own_attributes(self._model).items():
             # Keras 2 passes these over.
             if is_legacy(optimizer) and (values := self._read(group.child(name))[0]):
-                keras_slots.load(bare(optimizer), values)
+                slots.load(bare(optimizer), values)
 
     def _read(self, group: Group) -> tuple[dict[str, np.ndarray], ForeignState | None, Group]:
         """The bare optimizer's values, the state of Keras 3's wrapper, and the bare one's place."""
         saved = group.read()
-        values, foreign = keras_files.optimizer_values(saved)
+        values, foreign = entries.optimizer_values(saved)
         if foreign is not None:
             self.from_keras.append((not values["0"], foreign))
-        self.from_our_wrapper = self.from_our_wrapper or keras_files.scaler_values(saved)
+        self.from_our_wrapper = self.from_our_wrapper or entries.scaler_values(saved)
         wrapped = len(values) < sum(key.isdigit() for key in saved)
         return values, foreign, group.child("inner_optimizer") if wrapped else group
 
@@ -151,11 +158,11 @@ class _Optimizers:
         if optimizer is model.optimizer and lacks_slots:
             with model.distribute_strategy.scope():
                 optimizer.build(model.trainable_variables)
-        with lent(inner, {"load_own_variables": lambda _: keras_slots.load(inner, values)}):
+        with lent(inner, {"load_own_variables": lambda _: slots.load(inner, values)}):
             walk(inner, place)
         if inner is not optimizer and hasattr(optimizer, "scale_loss") and self._scaler_values:
             good_steps = foreign.good_steps if foreign else None
-            keras_optimizers.set_scale(optimizer, float(self._scaler_values["scale"]), good_steps)
+            set_scale(optimizer, float(self._scaler_values["scale"]), good_steps)
 
 
 def finish_saved_model(model: Any, path: str) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tf_lossscale.adapters import keras_slots
+from tf_lossscale.adapters.files import slots
 from tf_lossscale.adapters.importing import take_over_if_usable
-from tf_lossscale.adapters.wrapping import Wrapping
+from tf_lossscale.adapters.wrapper.wrapping import Wrapping
 from tf_lossscale.config.checkpoints import ForeignState
 from tf_lossscale.config.loading import preset_names
 from tf_lossscale.scaler import LossScaler
@@ -59,7 +59,7 @@ def optimizer_values(values: dict[str, np.ndarray]) -> tuple[dict[str, Any], For
 def save(wrapping: Wrapping, inner: Any, standard: Any, store: Any) -> None:
     """Writes the optimizer's values as it would itself, and ours beside them by name."""
     standard.save_own_variables(store)
-    keras_slots.save_held(inner, store)
+    slots.save_held(inner, store)
     for key, value in scaler_entries(wrapping.scaler).items():
         store[key] = value
 
@@ -77,7 +77,7 @@ def load(wrapping: Wrapping, inner: Any, standard: Any, store: Any) -> None:
     values = read(store)
     bare, foreign = optimizer_values(values)
     take_over_if_usable(wrapping.scaler, foreign)
-    if not keras_slots.hold(inner, bare):
+    if not slots.hold(inner, bare):
         standard.load_own_variables(bare)
     wrapping.scaler.state.load(scaler_values(values))
 

@@ -14,9 +14,9 @@ import numpy as np
 
 from tf_lossscale._tf import keras_saving
 from tf_lossscale._tf.keras_saving import Group, Walk
-from tf_lossscale.adapters import keras_files, keras_loading, keras_slots
-from tf_lossscale.adapters.keras_model_files import FILES, STATE, VISIT
-from tf_lossscale.adapters.keras_optimizers import members_of, optimizers_of
+from tf_lossscale.adapters.files import entries, loading, slots
+from tf_lossscale.adapters.files.writing import FILES, STATE, VISIT
+from tf_lossscale.adapters.model.optimizers import members_of, optimizers_of
 from tf_lossscale.graph_rewrite import carrying
 from tf_lossscale.graph_rewrite.function import Rewritten
 from tf_lossscale.scaler import LossScaler
@@ -61,14 +61,14 @@ def _scalers_in_attributes(layer: Any) -> dict[str, LossScaler]:
 
 def _save_scalers(saveable: Any, group: Group | _Branch) -> None:
     for name, scaler in _scalers_in_attributes(saveable).items():
-        group.child(name).write(keras_files.scaler_entries(scaler))
+        group.child(name).write(entries.scaler_entries(scaler))
     if carrying.is_optimizer(saveable) and (values := carrying.values_of(saveable)):
         group.child(_CARRIED).write({key.replace("/", "."): one for key, one in values.items()})
 
 
 def _load_scalers(saveable: Any, group: Group | _Branch) -> None:
     for name, scaler in _scalers_in_attributes(saveable).items():
-        scaler.state.load(keras_files.scaler_values(group.child(name).read()))
+        scaler.state.load(entries.scaler_values(group.child(name).read()))
     if carrying.is_optimizer(saveable) and (values := group.child(_CARRIED).read()):
         carrying.receive(saveable, {key.replace(".", "/"): one for key, one in values.items()})
 
@@ -81,7 +81,7 @@ def _save(saveable: Any, group: Group, walk: Walk) -> None:
     if FILES in own:
         own[FILES].save(group, walk)
     else:
-        keras_slots.save(saveable, group, walk)
+        slots.save(saveable, group, walk)
     _save_scalers(saveable, group)
 
 
@@ -89,7 +89,7 @@ def _load(saveable: Any, group: Group, walk: Walk) -> None:
     if VISIT in vars(saveable):
         vars(saveable)[VISIT](group, walk)
     elif hasattr(type(saveable), "make_train_function"):
-        keras_loading.load_model(saveable, group, walk)
+        loading.load_model(saveable, group, walk)
     else:
         walk(saveable, group)
     # By now Keras has read each attribute, and so made the step of each rewritten method.
@@ -100,7 +100,7 @@ def _add_to_tree(model: Any, tree: dict[str, Any]) -> None:
     branch = _Branch({})
     _save_scalers(model, branch)
     if FILES in vars(model):
-        branch.child(STATE).write(keras_files.scaler_entries(vars(model)[FILES].scaler))
+        branch.child(STATE).write(entries.scaler_entries(vars(model)[FILES].scaler))
     elif model.optimizer is not None:
         _save_scalers(model.optimizer, branch)
     if branch.entries:
@@ -114,11 +114,11 @@ def _take_from_tree(model: Any, tree: dict[str, Any]) -> None:
     _load_scalers(model, branch)
     if getattr(model, "optimizer", None) is not None:
         _load_scalers(model.optimizer, branch)
-    values = keras_files.scaler_values(branch.child(STATE).read())
+    values = entries.scaler_values(branch.child(STATE).read())
     if FILES in vars(model):
         vars(model)[FILES].scaler.state.load(values)
     elif values:
-        keras_loading.keep(model, values)
+        loading.keep(model, values)
 
 
 def _optimizer_config(model: Any) -> dict[str, Any] | None:
@@ -129,7 +129,7 @@ def _optimizer_config(model: Any) -> dict[str, Any] | None:
 
 
 def _has_note(optimizer: Any) -> bool:
-    return bool(keras_loading.noted_name(optimizer))
+    return bool(loading.noted_name(optimizer))
 
 
 keras_saving.visit_files(_save, _load)
@@ -138,5 +138,5 @@ keras_saving.visit_h5_optimizers(carrying.values_of, carrying.receive)
 keras_saving.visit_older_formats(
     _optimizer_config,
     _has_note,
-    keras_loading.finish_saved_model,
+    loading.finish_saved_model,
 )

@@ -1,0 +1,1 @@
+"""Scalers in Keras's files, configs and state trees."""

@@ -1,0 +1,1 @@
+"""A Keras model in training: its optimizers, its step, its batches and its callbacks."""

@@ -1,0 +1,1 @@
+"""What an optimizer wrapper does in every framework: it joins separate calls into steps."""
