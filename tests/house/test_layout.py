@@ -27,7 +27,7 @@ LAYERS = [
     {"config"},
     {"gradients"},
     {"rules"},
-    {"_tf", "_extras"},
+    {"_tf", "_extras", "_types"},
 ]
 
 
