@@ -1,4 +1,4 @@
-"""A float32 Estimator carries on in mixed precision. Estimators need TensorFlow 2.15."""
+"""A float32 Estimator carries on under autocast. Estimators need TensorFlow 2.15."""
 
 import tempfile
 
@@ -21,24 +21,13 @@ def model_fn(features, labels, mode):
     return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
 
 
-def mixed_precision():
-    """Has Grappler run matrix products in float16: on the GPU, or else emulated on the CPU."""
-    config = v1.ConfigProto(allow_soft_placement=True)
-    options = config.graph_options.rewrite_options
-    if tf.config.list_physical_devices("GPU"):
-        options.auto_mixed_precision = options.ON
-    else:
-        options.auto_mixed_precision_cpu = options.ON
-    return config
-
-
 with tempfile.TemporaryDirectory() as directory:
     config = tf.estimator.RunConfig(directory, tf_random_seed=0)
     tf.estimator.Estimator(model_fn, config=config).train(lambda: digits.batches(10))
 
-    # The same model_fn and the same directory, with two changes.
-    config = config.replace(session_config=mixed_precision())
-    estimator = tf.estimator.Estimator(tfls.v1.rewrite_model_fn(model_fn), config=config)
+    # The same model_fn and the same directory.
+    in_float16 = tfls.v1.rewrite_model_fn(model_fn, autocast=True)
+    estimator = tf.estimator.Estimator(in_float16, config=config)
     estimator.train(lambda: digits.batches(140))
     result = estimator.evaluate(lambda: tf.data.Dataset.from_tensors(digits.TEST))
     print(f"Steps: {result['global_step']}")

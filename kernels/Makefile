@@ -3,7 +3,7 @@
 PYTHON ?= python3
 NVCC ?= nvcc
 CLANG_FORMAT ?= clang-format
-# Machine code for the GPUs of this machine. See docs/kernels.md to build for others.
+# Machine code for the GPUs of this machine. See docs/reference/kernels.md to build for others.
 CUDA_ARCH ?= native
 
 flags = $(shell sed -n 's/^$(1) = \[\(.*\)\]/\1/p' flags.bzl | tr -d '",')

@@ -99,7 +99,7 @@ def member_line(name, value):
 @functools.cache
 def manual_code():
     """All that the manual's pages set as code."""
-    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    pages = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
     text = "\n".join(page.read_text() for page in pages)
     return "\n".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
 

@@ -12,23 +12,24 @@ import tensorflow as tf
 import tf_lossscale as tfls
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^(?:<!-- needs: (\w+) -->\n+)?```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 AVAILABLE = {
     "": True,
     "estimator": hasattr(tf, "estimator"),
+    "keras2": not hasattr(tf.keras, "version"),
     "keras3": hasattr(tf.keras, "version"),
 }
 
 
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
 def given(page):
-    """The README's lines are about a step, a model and a batch that the reader has already."""
-    if page.name != "README.md":
-        return {}
-    model = tf.keras.Sequential([tf.keras.Input([1]), tf.keras.layers.Dense(1)])
-    model.compile("sgd", "mse")
-    steps = {"train_step": lambda: None, "model_fn": lambda features, mode: None}
-    return {"model": model, "x": tf.ones([2, 1]), "y": tf.ones([2, 1]), **steps}
+    """The README's lines are about a step that the reader has already."""
+    return {"train_step": lambda: None} if page == README else {}
 
 
 def program(page):
@@ -42,7 +43,7 @@ def program(page):
 
 
 @pytest.mark.lengthy
-@pytest.mark.parametrize("page", [page for page in PAGES if program(page)], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if program(page)], ids=name_of)
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # The commands of this environment, for a page that starts one.
@@ -61,18 +62,36 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
+def links(page):
+    """Each link's file, and its anchor or ""."""
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+        yield (page.parent / path if path else page).resolve(), anchor
 
 
-def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=name_of)
+def test_links_lead_somewhere(page):
+    for target, anchor in links(page):
+        assert target.exists(), target
+        assert not anchor or anchor in anchors(target), f"{target}#{anchor}"
+
+
+@pytest.mark.parametrize(
+    ("index", "folder"), [("README.md", "docs"), ("docs/reference/README.md", "docs/reference")]
+)
+def test_each_index_lists_every_page_of_its_folder(index, folder):
+    listed = {target for target, _ in links(ROOT / index)} | {(ROOT / index).resolve()}
+    assert {page.resolve() for page in (ROOT / folder).glob("*.md")} - listed == set()
+
+
+def test_the_pages_that_the_code_names_exist():
+    sources = ["tf_lossscale/**/*.py", "tests/**/*.py", "benchmarks/*.py", "examples/*.py"]
+    files = [
+        file for pattern in [*sources, "*/Makefile", "Makefile"] for file in ROOT.glob(pattern)
+    ]
+    named = {page for file in files for page in re.findall(r"docs/[\w/-]+\.md", file.read_text())}
+    assert "docs/migrating.md" in named
+    assert [page for page in named if not (ROOT / page).exists()] == []
 
 
 def test_nothing_sends_users_to_an_index_for_this_package():

@@ -26,7 +26,7 @@ from api_list import (
 
 import tf_lossscale as tfls
 
-MANUAL = Path(__file__).parents[2] / "docs" / "api.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "reference" / "api.md"
 
 
 def released_lines():

@@ -20,7 +20,7 @@ TINY, HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
 def _documented_rule():
     """The user's own rule, exactly as the manual shows it."""
-    page = (Path(__file__).parents[2] / "docs" / "rules.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/rules.md").read_text(encoding="utf-8")
     (block,) = [b for b in re.findall(r"```python\n(.*?)```", page, re.S) if "class Halving" in b]
     module = sys.modules["documented_rule"] = types.ModuleType("documented_rule")
     # Without the decorator's line, so that the manual's own test may register the name too.
