@@ -6,7 +6,8 @@ PYTHON_TF215 ?= $(shell for p in $(PYTHON) python3.11 python3.10; do \
   $$p -c 'import sys; sys.exit(sys.version_info >= (3, 12))' 2>/dev/null && echo $$p && break; done)
 # The newest Python that TensorFlow has a wheel for.
 PYTHON_NEWEST ?= python3.14
-TENSORFLOWS ?= $(foreach minor,15 16 17 18 19 20 21 22,tensorflow==2.$(minor).*) tensorflow-cpu
+# `make test` has 2.15.
+TENSORFLOWS ?= 2.16 2.17 2.18 2.19 2.20 2.21 2.22 cpu
 # Each worker holds a TensorFlow of its own, so more are not always faster.
 JOBS ?= 2
 TESTS ?= tests
@@ -19,7 +20,6 @@ NEW := $(CURDIR)/.venv
 PRETRAINED := $(CURDIR)/.venv-pretrained
 OLD := $(CURDIR)/.venv-tf2.15
 EDITABLE := $(CURDIR)/.venv-quick
-OTHER := $(CURDIR)/.venv-other
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 WHEEL = $$(echo dist/*.whl)
 BUILD_INPUTS := pyproject.toml setup.py $(shell find kernels/core kernels/op kernels/flags.bzl)
@@ -33,16 +33,16 @@ pytest = folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && cd "$$folder" 
 PARALLEL := -n $(JOBS) --dist loadfile
 # pip would keep an installed wheel of the same version.
 install = echo "Installing into $(notdir $(1)); TensorFlow takes a few minutes the first time" && \
-  "$(1)/bin/python" $(PIP_INSTALL) "$(WHEEL)[$(2)]" $(3) && \
+  "$(1)/bin/python" $(PIP_INSTALL) "$(WHEEL)$(if $(2),[$(2)])" $(3) && \
   "$(1)/bin/python" $(PIP_INSTALL) --force-reinstall --no-deps "$(WHEEL)"
 lint = "$(1)/bin/ruff" check . && "$(1)/bin/ruff" format --check . && "$(1)/bin/mypy" && \
   $(MAKE) -C kernels format-check CLANG_FORMAT="$(1)/bin/clang-format"
 need_tf215 = test -n "$(PYTHON_TF215)" || \
-  { echo "make $@ needs Python 3.10 or 3.11: add PYTHON_TF215=/path/to/python3.11."; exit 1; }
+  { echo "$@ needs Python 3.10 or 3.11: add PYTHON_TF215=/path/to/python3.11."; exit 1; }
 
 .SILENT:
 .PHONY: demo quick test test-newest test-tf2.15 lint bench stress installs layers horovod stablehlo \
-  pretrained bytes tensorflows newest-python clean
+  pretrained bytes tensorflows $(TENSORFLOWS:%=tensorflow-%) newest-python clean
 
 demo: .venv/.demo
 	.venv/bin/tf-lossscale demo
@@ -107,30 +107,23 @@ bytes: .venv/.test .venv-jax-cuda/.created
 	cd build/bench && "$(NEW)/bin/python" -m benchmarks.gpu_counts "$(CURDIR)/.venv-jax-cuda/bin/python"
 
 # The one wheel on each TensorFlow, with the tests that lean on TensorFlow's insides.
-# 2.16 and 2.17 need NumPy 1, on which the newest Keras fails by itself.
 PORTABILITY := tests/gradients/test_backend.py tests/graph_rewrite/test_rewrite_entry_points.py \
   tests/graph_rewrite/test_registered_rewrite.py tests/graph_rewrite/test_retargeting.py \
   tests/adapters/test_keras_wrappers.py
-# Takes a Python and the packages to put beside the wheel.
-portability = $(1) -m venv --clear "$(OTHER)" && \
-  "$(OTHER)/bin/python" $(PIP_INSTALL) "$(WHEEL)" $(2) pytest pytest-xdist hypothesis && \
-  ($(call pytest,$(OTHER),$(PORTABILITY)) $(PARALLEL) -k "not (keras2 or keras_2)")
-tensorflows: newest-python
-	$(need_tf215)
-	for tensorflow in $(TENSORFLOWS); do \
-	  echo "== $$tensorflow"; \
-	  case $$tensorflow in *2.1[67].*) keras="keras<3.8";; *) keras=keras;; esac; \
-	  $(call portability,$(PYTHON_TF215),"$$tensorflow" "$$keras") || exit 1; \
-	done
-	rm -rf "$(OTHER)"
+portability = $(call install,$(1)) && \
+  $(call pytest,$(1),$(PORTABILITY)) $(PARALLEL) -k "not (keras2 or keras_2)"
+tensorflows: $(TENSORFLOWS:%=tensorflow-%) newest-python
 
-newest-python: dist/.built
-	if command -v $(PYTHON_NEWEST) >/dev/null; then \
-	  echo "== tensorflow on $$($(PYTHON_NEWEST) --version)"; \
-	  $(call portability,$(PYTHON_NEWEST),tensorflow) && rm -rf "$(OTHER)"; \
-	else \
-	  echo "Left out: $(PYTHON_NEWEST), which is not installed. Add PYTHON_NEWEST=/path/to/it."; \
-	fi
+$(TENSORFLOWS:%=tensorflow-%): tensorflow-%: dist/.built .venv-tensorflow-%/.created
+	$(call portability,$(CURDIR)/.venv-$@)
+
+ifeq ($(shell command -v $(PYTHON_NEWEST)),)
+newest-python:
+	@echo "Left out: $(PYTHON_NEWEST), which is not installed. Add PYTHON_NEWEST=/path/to/it."
+else
+newest-python: dist/.built .venv-newest-python/.created
+	$(call portability,$(CURDIR)/.venv-$@)
+endif
 
 clean:
 	rm -rf .venv .venv-* dist build *.egg-info
@@ -190,3 +183,18 @@ dist/.built: $(SOURCES) .venv/.created
 	$(PYTHON_TF215) -m venv .venv-tf2.15
 	$(call install,$(OLD),test,tensorflow==2.15.1 tensorflow-probability==0.23.0)
 	touch $@
+
+# Takes a Python and a TensorFlow. With no extras, these also show that the package needs none.
+bare_environment = echo "Creating $(@D)" && $(1) -m venv --clear $(@D) && \
+  $(@D)/bin/python $(PIP_INSTALL) $(2) pytest pytest-xdist hypothesis && touch $@
+
+# 2.16 and 2.17 need NumPy 1, on which the newest Keras fails by itself.
+.venv-tensorflow-2.%/.created:
+	$(need_tf215)
+	$(call bare_environment,$(PYTHON_TF215),"tensorflow==2.$*.*" $(if $(filter 16 17,$*),"keras<3.8"))
+
+.venv-tensorflow-cpu/.created:
+	$(call bare_environment,$(PYTHON),tensorflow-cpu)
+
+.venv-newest-python/.created:
+	$(call bare_environment,$(PYTHON_NEWEST),tensorflow)
