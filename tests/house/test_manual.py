@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import tensorflow as tf
+from api_list import RELEASES, is_shown
 
 import tf_lossscale as tfls
 
@@ -92,6 +93,13 @@ def test_the_pages_that_the_code_names_exist():
     named = {page for file in files for page in re.findall(r"docs/[\w/-]+\.md", file.read_text())}
     assert "docs/migrating.md" in named
     assert [page for page in named if not (ROOT / page).exists()] == []
+
+
+def test_the_manual_still_shows_every_released_name():
+    lines = {line for path in RELEASES.glob("*.txt") for line in path.read_text().splitlines()}
+    # `--help` documents the commands' flags.
+    names = sorted(line for line in lines if not line.startswith(("$", "import ")))
+    assert names and [name for name in names if not is_shown(name)] == []
 
 
 def test_nothing_sends_users_to_an_index_for_this_package():
