@@ -129,7 +129,7 @@ def weighted_mean(output):
     return tf.reduce_mean(output * tf.sin(tf.range(tf.size(output), dtype=tf.float32) + 1))
 
 
-def case_of(make_head, make_optimizer=lambda: keras.optimizers.SGD(0.1, momentum=0.5)):
+def check(make_head, batch, make_optimizer=lambda: keras.optimizers.SGD(0.1, momentum=0.5)):
     """A float16 layer under a head, which is a layer or `None`, and a function to the loss."""
 
     def case(run):
@@ -142,6 +142,9 @@ def case_of(make_head, make_optimizer=lambda: keras.optimizers.SGD(0.1, momentum
         def weights():
             return [weight for part in parts for weight in part.trainable_variables]
 
+        # A step that made variables would be traced twice, for the same graph.
+        loss_of(stem(batch))
+        optimizer.build(weights())
         run.model(weights, lambda: [v for v in optimizer.variables if v.shape])
 
         def step(x, gains):
@@ -154,15 +157,13 @@ def case_of(make_head, make_optimizer=lambda: keras.optimizers.SGD(0.1, momentum
 
         return step
 
-    return case
+    oracle.check(case, batch)
 
 
 @pytest.mark.parametrize("name", exported(layers, keras.Layer))
 def test_layer(name):
     def make_head(policy):
         layer = make_layer(name, "float32" if name in IN_FLOAT32 else policy)
-        if name == "Normalization":  # Built in a trace, it would keep that trace's tensors.
-            layer.build(batch_for(name).shape)
 
         def loss_of(h):
             if name in SOURCES:
@@ -174,7 +175,7 @@ def test_layer(name):
 
         return layer, loss_of
 
-    oracle.check(case_of(make_head), batch_for(name))
+    check(make_head, batch_for(name))
 
 
 @pytest.mark.parametrize("name", exported(keras.losses, keras.losses.Loss))
@@ -191,7 +192,7 @@ def test_loss(name):
         sparse = name.startswith("Sparse") or "Generalized" in name
         return loss(labels if sparse else 0.8 * tf.one_hot(labels, CHANNELS) + 0.1, h)
 
-    oracle.check(case_of(lambda _: (None, loss_of)), batch_for("Dense"))
+    check(lambda _: (None, loss_of), batch_for("Dense"))
 
 
 @pytest.mark.parametrize("averaged", [False, True])
@@ -205,4 +206,4 @@ def test_optimizer(name, averaged):
         adam, sgd = keras.optimizers.Adam(**options), keras.optimizers.SGD(**options)
         return keras.optimizers.MultiOptimizer(lambda v: adam if v.name == "bias" else sgd)
 
-    oracle.check(case_of(lambda _: (None, weighted_mean), make_optimizer), batch_for("Dense"))
+    check(lambda _: (None, weighted_mean), batch_for("Dense"), make_optimizer)
