@@ -29,8 +29,10 @@ SOURCES := $(BUILD_INPUTS) MANIFEST.in README.md \
 # Runs in an empty folder, so that the tests import the installed wheel and not the checkout.
 pytest = folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && cd "$$folder" && \
   "$(1)/bin/pytest" -q -p no:cacheprovider $(foreach path,$(2),"$(CURDIR)/$(path)")
-# Some files share child processes between their tests.
-PARALLEL := -n $(JOBS) --dist loadfile
+# Some files share child processes between their tests. tests/selection.py gives their order.
+PARALLEL := -n $(JOBS) --dist loadfile --no-loadscope-reorder
+# By this, tests/selection.py chooses what 2.15 need not repeat.
+PASSED := $(CURDIR)/build/passed-on-newest.txt
 # pip would keep an installed wheel of the same version.
 install = echo "Installing into $(notdir $(1)); TensorFlow takes a few minutes the first time" && \
   "$(1)/bin/python" $(PIP_INSTALL) "$(WHEEL)$(if $(2),[$(2)])" $(3) && \
@@ -58,7 +60,7 @@ quick: .venv-quick/.installed
 test: test-newest test-tf2.15
 
 test-newest: .venv/.test
-	$(call pytest,$(NEW),$(TESTS)) $(PARALLEL)
+	$(call pytest,$(NEW),$(TESTS)) $(PARALLEL) --note-passed="$(PASSED)"
 
 ifeq ($(PYTHON_TF215),)
 test-tf2.15:
@@ -66,7 +68,7 @@ test-tf2.15:
 	@echo "It needs Python 3.10 or 3.11: run make test PYTHON_TF215=/path/to/python3.11."
 else
 test-tf2.15: .venv-tf2.15/.test
-	$(call pytest,$(OLD),$(TESTS)) $(PARALLEL)
+	$(call pytest,$(OLD),$(TESTS)) $(PARALLEL) --passed-on-newest="$(PASSED)"
 endif
 
 lint: .venv/.lint
@@ -107,11 +109,8 @@ bytes: .venv/.test .venv-jax-cuda/.created
 	cd build/bench && "$(NEW)/bin/python" -m benchmarks.gpu_counts "$(CURDIR)/.venv-jax-cuda/bin/python"
 
 # The one wheel on each TensorFlow, with the tests that lean on TensorFlow's insides.
-PORTABILITY := tests/gradients/test_backend.py tests/graph_rewrite/test_rewrite_entry_points.py \
-  tests/graph_rewrite/test_registered_rewrite.py tests/graph_rewrite/test_retargeting.py \
-  tests/adapters/test_keras_wrappers.py
 portability = $(call install,$(1)) && \
-  $(call pytest,$(1),$(PORTABILITY)) $(PARALLEL) -k "not (keras2 or keras_2)"
+  $(call pytest,$(1),tests) $(PARALLEL) --insides -k "not (keras2 or keras_2)"
 tensorflows: $(TENSORFLOWS:%=tensorflow-%) newest-python
 
 $(TENSORFLOWS:%=tensorflow-%): tensorflow-%: dist/.built .venv-tensorflow-%/.created
