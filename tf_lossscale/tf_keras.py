@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import tensorflow as tf
 
-from tf_lossscale._tf.callers import caller_of_type
+from tf_lossscale._tf import patches
 from tf_lossscale._tf.checkpoints import KeepsLegacySlots
 from tf_lossscale._tf.keras_models import NeedsBatchesOnlyForTheBar
 from tf_lossscale._tf.optimizers import (
@@ -226,7 +226,8 @@ class LossScaleOptimizer(KerasWrapper, KeepsLegacySlots, _Optimizer, _BuiltInWra
 def _show_latest_values() -> None:
     """Keeps the progress bar from averaging our logs over the epoch. For a callback's hook."""
     # Keras makes the bar itself, and all that leads to it is the list that is calling the hook.
-    for callback in getattr(caller_of_type(_keras.callbacks.CallbackList), "callbacks", ()):
+    calling = patches.PROGRESS_BAR.innermost(_keras.callbacks.CallbackList)
+    for callback in getattr(calling, "callbacks", ()):
         if isinstance(callback, _keras.callbacks.ProgbarLogger):
             callback.stateful_metrics = {*callback.stateful_metrics, *LOG_KEYS}
 

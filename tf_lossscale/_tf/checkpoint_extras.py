@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-import wrapt
-from tensorflow.python.checkpoint import async_checkpoint_helper, graph_view, restore, save_util
+from tensorflow.python.checkpoint import graph_view
 from tensorflow.python.trackable.trackable_utils import escape_local_name
+
+from tf_lossscale._tf import patches
 
 
 class Extra(NamedTuple):
@@ -39,6 +40,7 @@ class Extra(NamedTuple):
 
 _extras: list[Extra] = []
 _in_exports = contextvars.ContextVar("in_exports", default=False)
+_being_restored = contextvars.ContextVar[Any]("being_restored", default=None)
 _optional: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 # For each asynchronous checkpoint's view, the values of the saves that have yet to be written.
 _queued: weakref.WeakKeyDictionary[Any, collections.deque[Any]] = weakref.WeakKeyDictionary()
@@ -63,6 +65,15 @@ def track_optionally(owner: Any, child: Any, name: str) -> None:
     """Gives `owner` a child that is none of its weights, and that a checkpoint may lack."""
     owner._track_trackable(child, name, overwrite=True)
     _optional[owner] = name
+
+
+def children_being_restored() -> tuple[set[str], bool]:
+    """The saved object's children by name, and whether it has slots. For `_lookup_dependency`."""
+    position = _being_restored.get()
+    if position is None:
+        return set(), False
+    saved = position.object_proto
+    return {child.local_name for child in saved.children}, bool(saved.slot_variables)
 
 
 def _prefix(object_graph: Any, node_id: int, extra: Extra) -> str:
@@ -113,8 +124,12 @@ def _save_later(save: Any, helper: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _restore_children(queue_children: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    result = queue_children(*args, **kwargs)
     position = args[0]
+    token = _being_restored.set(position)
+    try:
+        result = queue_children(*args, **kwargs)
+    finally:
+        _being_restored.reset(token)
     checkpoint, owner = position.checkpoint, position.trackable
     for extra in _extras:
         if extra.belongs_to(owner):
@@ -143,7 +158,7 @@ def _excuse_optional_child(position: Any) -> None:
             matched[-id(part)] = part
 
 
-wrapt.wrap_function_wrapper(save_util, "serialize_graph_view", _serialize)
-wrapt.wrap_function_wrapper(async_checkpoint_helper, "AsyncCheckpointHelper.save", _save_later)
-wrapt.wrap_function_wrapper(async_checkpoint_helper, "AsyncCheckpointHelper._write", _save_later)
-wrapt.wrap_function_wrapper(restore, "_queue_children_for_restoration", _restore_children)
+patches.CHECKPOINTS.wrap("serialize_graph_view", _serialize)
+patches.CHECKPOINTS.wrap("AsyncCheckpointHelper.save", _save_later)
+patches.CHECKPOINTS.wrap("AsyncCheckpointHelper._write", _save_later)
+patches.CHECKPOINTS.wrap("_queue_children_for_restoration", _restore_children)

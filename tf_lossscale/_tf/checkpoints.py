@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale._tf.callers import children_being_restored
+from tf_lossscale._tf.checkpoint_extras import children_being_restored
 from tf_lossscale._tf.optimizers import is_legacy
 
 

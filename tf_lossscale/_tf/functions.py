@@ -9,6 +9,8 @@ import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import func_graph, function_def_to_graph, ops
 
+from tf_lossscale._tf import patches
+
 
 def function_names(graph: tf.Graph) -> list[str]:
     """The functions in a graph's library: those that it calls, however deeply."""
@@ -24,7 +26,7 @@ def leave_out(body: Any, unused: Iterable[tf.Operation]) -> None:
     """Hides ops of a graph from `copy_function_graph`, so that `add_function` omits them."""
     hidden = set(unused)
     kept = [op for op in body.get_operations() if op not in hidden]
-    body.get_operations = lambda: kept
+    patches.OWN_GRAPHS.put(body, "get_operations", lambda: kept)
 
 
 def _function(graph: tf.Graph, name: str) -> Any:

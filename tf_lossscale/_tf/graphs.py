@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager.polymorphic_function import transform
+
+from tf_lossscale._tf import patches
 
 
 def graph_transforms() -> list[Callable[[Any], None]]:
     """TensorFlow's registry of passes over each newly traced function graph."""
-    return transform.FUNC_GRAPH_TRANSFORMS  # type: ignore[no-any-return]
+    return patches.GRAPH_PASSES.registry()
 
 
 def edit_when_serialized(graph: tf.Graph, edit: Callable[[Any], None]) -> None:
@@ -24,7 +25,7 @@ def edit_when_serialized(graph: tf.Graph, edit: Callable[[Any], None]) -> None:
         edit(graph_def)
         return graph_def, version
 
-    graph._as_graph_def = serialize
+    patches.SERIALIZED_GRAPHS.put(graph, "_as_graph_def", serialize)
 
 
 def watch_collection(graph: tf.Graph, key: str, callback: Callable[[Any], Any]) -> None:
@@ -35,6 +36,7 @@ def watch_collection(graph: tf.Graph, key: str, callback: Callable[[Any], Any]) 
             callback(member)
             super().append(member)
 
-    members, graph._collections[key] = graph.get_collection(key), Watched()
+    members = graph.get_collection(key)
+    patches.NEW_SAVERS.registry(graph)[key] = Watched()
     for member in members:
         graph.add_to_collection(key, member)

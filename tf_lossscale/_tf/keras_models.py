@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from tf_lossscale._tf import patches
 
 #: Keras 2's `jit_compile`, whose public setter would drop the traced functions.
 KERAS_2_JIT_COMPILE = "_jit_compile"
@@ -31,9 +32,11 @@ def on_compile(model_type: Any, callback: Callable[[Any], None]) -> None:
         callback(model)
 
     if keras_2:
-        model_type._reset_compile_cache = announcing
+        patches.COMPILED_MODELS.put(model_type, "_reset_compile_cache", announcing)
     else:
-        model_type.jit_compile = model_type.jit_compile.setter(announcing)
+        patches.COMPILED_MODELS.put(
+            model_type, "jit_compile", model_type.jit_compile.setter(announcing)
+        )
 
 
 def held_by(model: Any) -> Iterator[Any]:
@@ -58,20 +61,6 @@ def weights_made_trainable(layer: Any) -> list[Any]:
     """A layer's own weights that are for an optimizer, whether or not they are frozen now."""
     keras_2 = hasattr(layer, "_trainable_weights")
     return list(layer._trainable_weights if keras_2 else layer._trainable_variables)
-
-
-@contextlib.contextmanager
-def lent(model: Any, attributes: dict[str, Any]) -> Iterator[None]:
-    """Gives the model these attributes for a while, past Keras's tracking."""
-    own = vars(model)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del own[name]
-        own.update(before)
 
 
 class NeedsBatchesOnlyForTheBar:

@@ -6,7 +6,6 @@ functions are wrapped, as soon as the program imports them. Nothing here imports
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import inspect
 import posixpath
@@ -15,8 +14,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import wrapt
 
+from tf_lossscale._tf import patches
 from tf_lossscale._tf.callers import model_being_loaded
 from tf_lossscale._tf.checkpoint_extras import also_in_exports
 
@@ -57,17 +56,6 @@ Walk = Callable[[Any, Group], None]
 Visitor = Callable[[Any, Group, Walk], None]
 
 
-def _wrap(module: str, name: str, wrapper: Callable[..., Any]) -> None:
-    """Wraps a function in each Keras that has it, and hands `wrapper` that function first."""
-
-    def on_import(imported: Any) -> None:
-        with contextlib.suppress(AttributeError):
-            wrapt.wrap_function_wrapper(imported, name, wrapper)
-
-    for package in ("keras", "tf_keras"):
-        wrapt.register_post_import_hook(on_import, f"{package}.src.{module}")
-
-
 def _visiting(visitor: Visitor) -> Callable[..., Any]:
     def wrapper(function: Any, _: Any, args: Any, kwargs: Any) -> Any:
         given = inspect.signature(function).bind(*args, **kwargs).arguments
@@ -88,8 +76,8 @@ def _visiting(visitor: Visitor) -> Callable[..., Any]:
 
 def visit_files(save: Visitor, load: Visitor) -> None:
     """Has each object that goes to or comes from a Keras file pass through these."""
-    _wrap("saving.saving_lib", "_save_state", _visiting(save))
-    _wrap("saving.saving_lib", "_load_state", _visiting(load))
+    patches.KERAS_FILES.wrap("_save_state", _visiting(save))
+    patches.KERAS_FILES.wrap("_load_state", _visiting(load))
 
 
 def check_files_are_visited(keras: Any) -> None:
@@ -117,8 +105,8 @@ def visit_state_trees(
         method(*args, **kwargs)
         given(model, _first_argument(args, kwargs, "state_tree"))
 
-    _wrap("models.model", "Model.get_state_tree", get)
-    _wrap("models.model", "Model.set_state_tree", set_)
+    patches.STATE_TREES.wrap("Model.get_state_tree", get)
+    patches.STATE_TREES.wrap("Model.set_state_tree", set_)
 
 
 def visit_older_formats(
@@ -156,10 +144,10 @@ def visit_older_formats(
             *args, **kwargs
         )
 
-    _wrap("mixed_precision.loss_scale_optimizer", "LossScaleOptimizerV3.set_weights", set_weights)
-    _wrap("saving.legacy.saving_utils", "model_metadata", metadata)
-    _wrap("saving.legacy.saved_model.save", "save", save)
-    _wrap("saving.legacy.saved_model.load", "load", load)
+    patches.OLDER_FORMATS.wrap("LossScaleOptimizerV3.set_weights", set_weights)
+    patches.OLDER_FORMATS.wrap("model_metadata", metadata)
+    patches.OLDER_FORMATS.wrap("save", save)
+    patches.OLDER_FORMATS.wrap("load", load)
 
 
 def visit_h5_optimizers(
@@ -181,8 +169,8 @@ def visit_h5_optimizers(
             receive(model_being_loaded().optimizer, values)
         return function(*args, **kwargs)
 
-    _wrap("saving.legacy.hdf5_format", "save_optimizer_weights_to_hdf5_group", save)
-    _wrap("saving.legacy.hdf5_format", "load_optimizer_weights_from_hdf5_group", load)
+    patches.OLDER_FORMATS.wrap("save_optimizer_weights_to_hdf5_group", save)
+    patches.OLDER_FORMATS.wrap("load_optimizer_weights_from_hdf5_group", load)
 
 
 def _first_argument(args: Any, kwargs: Any, name: str) -> Any:

@@ -7,7 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale._tf.callers import KERAS_MODULES, caller_of_type, children_being_restored
+from tf_lossscale._tf import patches
+from tf_lossscale._tf.callers import KERAS_MODULES
+from tf_lossscale._tf.checkpoint_extras import children_being_restored
 from tf_lossscale._tf.optimizers import is_legacy
 
 # What Keras 2's wrapper hangs on the optimizer inside it, for checkpoints.
@@ -62,9 +64,17 @@ def is_known_to_keras_2(keras: Any, optimizer: Any) -> bool:
     return registered or kind.__module__.startswith(KERAS_MODULES)
 
 
-def name_attribute(optimizer: Any) -> str:
-    """The attribute that holds an optimizer's name."""
-    return "name" if "name" in vars(optimizer) else "_name"
+def name_of(optimizer: Any) -> str:
+    """An optimizer's name. Keras 2's wrapper has none."""
+    return str(vars(optimizer).get("name", vars(optimizer).get("_name", "")))
+
+
+def set_name(optimizer: Any, name: str) -> None:
+    """Renames an optimizer that has a name."""
+    if "name" in vars(optimizer):
+        optimizer.name = name
+    else:
+        optimizer._name = name
 
 
 class _InnerOptimizer(
@@ -84,14 +94,15 @@ def accept_wrapped_checkpoints(optimizer: Any) -> None:
             return type(optimizer)._lookup_dependency(optimizer, name, *args, **kwargs)
         return _InnerOptimizer(optimizer) if name == "inner_optimizer" else None
 
-    vars(optimizer)["_lookup_dependency"] = lookup
+    patches.BARE_OPTIMIZERS.put(optimizer, "_lookup_dependency", lookup)
 
 
 def on_new_wrapper(wrapper_type: type, callback: Callable[[Any], None]) -> Any:
     """A context in which `callback` gets each dynamic Keras 2 wrapper that this thread makes."""
 
     def create(next_creator: Callable[..., Any], **kwargs: Any) -> Any:
-        if kwargs.get("name") == "current_loss_scale" and (wrapper := caller_of_type(wrapper_type)):
+        is_scale = kwargs.get("name") == "current_loss_scale"
+        if is_scale and (wrapper := patches.NEW_WRAPPER.innermost(wrapper_type)):
             callback(wrapper)
         return next_creator(**kwargs)
 

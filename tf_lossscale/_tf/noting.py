@@ -5,15 +5,18 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-import inspect
+import itertools
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import tracing_compilation
+
+from tf_lossscale._tf import patches
+from tf_lossscale._tf.patching import Call
 
 #: The files in which Keras 3, Keras 2 and its TensorFlow 1 mode define `Layer.__call__`.
 KERAS_LAYER = re.compile(r"keras/src/(layers/layer|engine/base_layer(_v1)?)\.py$")
@@ -55,30 +58,29 @@ class Noted:
     def _op_added(self, graph: tf.Graph, op: tf.Operation) -> None:
         self._graphs.add(graph)
         if op.type == "Const" and op.get_attr("dtype") in _HALVES:
-            maker = _caller(lambda code: code.co_name == "_create_graph_constant", 16)
-            if maker is not None and (true := _as_written(maker["value"], op)) is not None:
+            near = itertools.islice(patches.CONSTANTS.calls(), 15)
+            maker = next(filter(_makes_constant, near), None)
+            if maker is not None and (true := _as_written(maker.variable("value"), op)) is not None:
                 self._constants[op.name][graph] = true
 
     def _scope_opened(self, scope: str) -> None:
-        call = _caller(
-            lambda code: code.co_name == "__call__" and KERAS_LAYER.search(code.co_filename), 5
-        )
+        near = itertools.islice(patches.LAYER_INPUTS.calls(), 4)
+        call = next(filter(_calls_layer, near), None)
         if call is None or not scope:
             return
         # Keras 2 casts only the first argument.
-        inputs = call["inputs"] if "inputs" in call else (call["args"], call["kwargs"])
+        if (inputs := call.variable("inputs")) is None:
+            inputs = (call.variable("args"), call.variable("kwargs"))
         for tensor in filter(tf.is_symbolic_tensor, tf.nest.flatten(inputs)):
             self._entered[tensor.name].setdefault(tensor.graph, []).append(scope.rstrip("/"))
 
 
-def _caller(is_wanted: Callable[[Any], Any], depth: int) -> dict[str, Any] | None:
-    """The variables of the nearest call under way that is wanted, among the innermost few."""
-    frame = inspect.currentframe()
-    for _ in range(depth):
-        if frame is None or is_wanted(frame.f_code):
-            return None if frame is None else frame.f_locals
-        frame = frame.f_back
-    return None
+def _makes_constant(call: Call) -> bool:
+    return call.code.co_name == "_create_graph_constant"
+
+
+def _calls_layer(call: Call) -> bool:
+    return call.code.co_name == "__call__" and bool(KERAS_LAYER.search(call.code.co_filename))
 
 
 def _as_written(value: Any, op: tf.Operation) -> np.ndarray | None:
@@ -95,16 +97,6 @@ def _rounds_to(true: np.ndarray, rounded: np.ndarray) -> bool:
     # Rounding by way of float32 may end one step from rounding at once.
     again, wide = true.astype(rounded.dtype).astype(np.float32), rounded.astype(np.float32)
     return bool(np.allclose(again, wide, rtol=2.0**-7, atol=0, equal_nan=True))
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, hook: Callable[..., Any]) -> Iterator[None]:
-    own = vars(owner).get(name)
-    setattr(owner, name, hook)
-    try:
-        yield
-    finally:
-        delattr(owner, name) if own is None else setattr(owner, name, own)
 
 
 @contextlib.contextmanager
@@ -142,9 +134,9 @@ def noting() -> Iterator[Noted]:
         plain_add_op, plain_enter = tf.Graph._add_op, tf.name_scope.__enter__
         plain_define = tracing_compilation._maybe_define_function
         with (
-            _replaced(tf.Graph, "_add_op", add_op),
-            _replaced(tf.name_scope, "__enter__", enter),
-            _replaced(tracing_compilation, "_maybe_define_function", define),
+            patches.DIAGNOSED_TRACES.lent(tf.Graph, {"_add_op": add_op}),
+            patches.DIAGNOSED_TRACES.lent(tf.name_scope, {"__enter__": enter}),
+            patches.DIAGNOSED_TRACES.lent(tracing_compilation, {"_maybe_define_function": define}),
             np.errstate(over="ignore"),
         ):
             yield noted

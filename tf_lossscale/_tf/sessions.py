@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.client.session import BaseSession
 
-from tf_lossscale._tf.callers import caller_of_type
+from tf_lossscale._tf import patches
 
 
 def rewrites_to_half_precision(session: Any) -> bool:
@@ -40,9 +40,9 @@ def before_fetching(graph: tf.Graph, callback: Callable[[tf.Operation], None]) -
         callback(getattr(fetch, "op", fetch))
         return bool(is_fetchable(fetch))
 
-    graph.is_fetchable = announcing
+    patches.SESSION_FETCHES.put(graph, "is_fetchable", announcing)
 
 
 def running_session() -> Any:
     """The Session whose `run` is under way in this thread, or `None`."""
-    return caller_of_type(BaseSession)
+    return patches.RUNNING_SESSION.innermost(BaseSession)

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import backprop, imperative_grad, record
 from tensorflow.python.eager import tape as tape_module
 from tensorflow.python.util import tf_stack
 
+from tf_lossscale._tf import patches
 from tf_lossscale._tf.traces import kept_on, number_of
 
 
@@ -41,7 +41,7 @@ def identity_with_gradient(
     """Copies in a graph with this gradient. `tf.custom_gradient` would keep the graph for good."""
     with record.stop_recording():
         copies = list(tf.identity_n(list(tensors)))
-    copies[0].op._gradient_function = lambda _, *upstream: gradient(*upstream)
+    patches.OWN_GRAPHS.put(copies[0].op, "_gradient_function", lambda _, *ups: gradient(*ups))
     record.record_operation("tfls_link", copies, list(tensors), gradient)
     return copies
 
@@ -61,7 +61,7 @@ def note_targets() -> None:
         _noted(graph).append((range(start + 1, graph.version + 1), list(targets)))
         return gradients
 
-    imperative_grad.imperative_grad = noting
+    patches.TAPE_TARGETS.put(imperative_grad, "imperative_grad", noting)
 
 
 def _noted(graph: tf.Graph) -> list[tuple[range, list[tf.Tensor]]]:
@@ -83,7 +83,7 @@ def on_eager_tape(callback: Callable[[], None]) -> None:
             callback()
         return push(*args, **kwargs)
 
-    tape_module.push_new_tape = announcing
+    patches.NEW_TAPES.put(tape_module, "push_new_tape", announcing)
 
 
 def on_eager_variable_gradient(callback: Callable[[], None] | None) -> None:
@@ -95,4 +95,5 @@ def on_eager_variable_gradient(callback: Callable[[], None] | None) -> None:
         return backprop._gradient_function(op_name, *args)
 
     chosen = backprop._gradient_function if callback is None else gradient_function
-    pywrap_tfe.TFE_Py_RegisterGradientFunction(chosen)
+    register = patches.EAGER_GRADIENTS.registry()
+    register(chosen)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import tensorflow as tf
-from tensorflow.python.eager.polymorphic_function import transform
 
+from tf_lossscale._tf import patches
 from tf_lossscale._tf.contexts import adding_ops, in_xla_context
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ class _ControlOutputs(list[tf.Operation]):
 def at_end_of_trace(graph: tf.Graph, edit: Callable[[], None]) -> None:
     """Calls `edit` once in a graph that `is_ordered`, when all its ops are made and in order."""
     if not isinstance(graph.control_outputs, _ControlOutputs):
-        graph.control_outputs = _ControlOutputs(graph)
+        patches.END_OF_TRACE.put(graph, "control_outputs", _ControlOutputs(graph))
     graph.control_outputs.edits[edit] = None
 
 
@@ -93,10 +93,11 @@ def around_calls(function: Any, companion: Companion, *, inherited: bool = False
         plain = inner or type(own)._call_flat.__get__(own)
         return companion(lambda: plain(*args, **kwargs))
 
-    function._call_flat = call
+    patches.FUNCTION_CALLS.put(function, "_call_flat", call)
 
 
 def on_traced_function(callback: Callable[[Any], None]) -> None:
     """Calls back with each concrete function that is traced from now on."""
-    if callback not in transform.CONCRETE_FUNCTION_CALLBACKS:
-        transform.CONCRETE_FUNCTION_CALLBACKS.append(callback)
+    callbacks = patches.TRACED_FUNCTIONS.registry()
+    if callback not in callbacks:
+        callbacks.append(callback)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tensorflow.python.eager.polymorphic_function import (
-    polymorphic_function,
-)
+from tensorflow.python.eager.polymorphic_function import polymorphic_function
+
+from tf_lossscale._tf import patches
 
 
 def is_compiled_function(function: Any) -> bool:
@@ -26,7 +26,7 @@ class _GraphOnly(polymorphic_function.Function):
 
 def never_eager(function: Any) -> Any:
     """Makes a `tf.function` of our own ignore `run_functions_eagerly`, and returns it."""
-    function.__class__ = _GraphOnly
+    patches.OWN_GRAPHS.put(function, "__class__", _GraphOnly)
     return function
 
 
@@ -46,4 +46,4 @@ def make_when_restored(
             return own(self, name, *args, **kwargs)
         return super(owner, self)._lookup_dependency(name, *args, **kwargs)  # type: ignore[arg-type]
 
-    owner._lookup_dependency = lookup  # type: ignore[attr-defined]
+    patches.REWRITTEN_METHODS.put(owner, "_lookup_dependency", lookup)

@@ -15,7 +15,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale._tf.keras_models import is_compiled, lent
+from tf_lossscale._tf import patches
+from tf_lossscale._tf.keras_models import is_compiled
 from tf_lossscale._tf.keras_saving import check_files_are_visited
 from tf_lossscale.adapters.files.loading import saved_scaler
 from tf_lossscale.adapters.files.note import FLAGS, reading
@@ -157,13 +158,13 @@ class _ScaledModel:
 
     def install(self) -> None:
         """Changes the model."""
-        own = vars(self._model)
         for name in ("compile", "fit", "make_train_function"):
             # With the original's signature and text, for `help` and for tools that pass by name.
             stand_in = functools.partial(getattr(self, name))
-            own[name] = functools.update_wrapper(stand_in, getattr(self._model, name), updated=())
-        own[MODEL_SCALER] = self._scaler
-        own[MODEL_AUTOCAST] = self._for_rewrite.get("autocast", False)
+            functools.update_wrapper(stand_in, getattr(self._model, name), updated=())
+            patches.REWRITTEN_MODELS.put(self._model, name, stand_in)
+        vars(self._model)[MODEL_SCALER] = self._scaler
+        vars(self._model)[MODEL_AUTOCAST] = self._for_rewrite.get("autocast", False)
         self._scaler._alarm.raises = True
         self._after_compile()
 
@@ -221,12 +222,12 @@ class _ScaledModel:
         self._after_compile()
         step = self._step
         step.warn_of_xla()
-        with lent(model, step.stand_ins):
+        with patches.REWRITTEN_MODELS.lent(model, step.stand_ins):
             made = self._make_train_function()
         function = model.train_function if made is None else made
 
         def train_function(*args: Any, **kwargs: Any) -> Any:
-            with lent(model, step.stand_ins):
+            with patches.REWRITTEN_MODELS.lent(model, step.stand_ins):
                 logs = function(*args, **kwargs)
             if not step.traced:
                 raise ValueError(
@@ -235,5 +236,6 @@ class _ScaledModel:
                 )
             return logs
 
-        model.train_function = train_function
+        model.train_function = None  # Keras 2 would go on tracking the function that it made.
+        patches.REWRITTEN_MODELS.put(model, "train_function", train_function)
         return train_function

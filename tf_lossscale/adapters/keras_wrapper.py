@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from tf_lossscale._tf.callers import is_making_estimator, model_at_work
+from tf_lossscale._tf.callers import model_at_work
 from tf_lossscale._tf.optimizers import is_built, is_legacy
 from tf_lossscale.adapters.files import entries
 from tf_lossscale.adapters.model.wrapped_step import look_for_models
@@ -272,11 +272,6 @@ class KerasWrapper:
 
     def get_config(self) -> dict[str, Any]:
         """The arguments, with `protect` as positions among the model's variables."""
-        if is_making_estimator():
-            raise ValueError(
-                "The Keras wrapper does not run in an Estimator. Compile the model with the plain "
-                "optimizer, and give the Estimator's model_fn to tf_lossscale.v1.rewrite_model_fn."
-            )
         keras = self._keras
         model = model_at_work(keras.Model)
         if model is None and self._tfls_model is not None:

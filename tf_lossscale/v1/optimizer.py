@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
-import traceback
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
+from tf_lossscale._tf import patches
 from tf_lossscale._tf.checkpoints import AddsToCheckpoint
 from tf_lossscale.adapters.wrapper.wrapping import Wrapping, refuse_context
 from tf_lossscale.config import as_rule
@@ -44,9 +43,9 @@ def _chain(optimizer: Any) -> Iterator[Any]:
 def _refuse_outer_wrapper() -> None:
     """Raises if TensorFlow's own wrapper is calling, which leaves no other trace."""
     theirs = _v1.mixed_precision.MixedPrecisionLossScaleOptimizer
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        calling = frame.f_code.co_name.endswith("compute_gradients")
-        if calling and isinstance(frame.f_locals.get("self"), theirs):
+    for call in patches.OUTER_WRAPPER.calls():
+        calling = call.code.co_name.endswith("compute_gradients")
+        if calling and isinstance(call.variable("self"), theirs):
             raise ValueError(
                 "TensorFlow's MixedPrecisionLossScaleOptimizer is wrapped around this "
                 "LossScaleOptimizer, so the loss would be scaled twice, and one scaler must be in "

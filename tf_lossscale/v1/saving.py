@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_lossscale._tf import patches
 from tf_lossscale._tf.estimators import save_also
 from tf_lossscale._tf.graphs import watch_collection
 from tf_lossscale.scaler import LossScaler, scalers_in
@@ -55,7 +56,7 @@ def allow_fresh_scaler(saver: Any) -> Any:
         else:
             restore_strictly(sess, save_path)
 
-    saver.restore = restore
+    patches.SAVERS.put(saver, "restore", restore)
     setattr(saver, _MARK, True)
     return saver
 

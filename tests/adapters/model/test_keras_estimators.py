@@ -89,7 +89,8 @@ def test_diagnose_finds_the_scale_and_the_first_weights(tmp_path, rewrite, outpu
     assert "at a scale of 32768." in str(diagnosis) and "tfls" not in str(diagnosis)
 
 
-def test_our_wrapper_is_refused_with_the_way_out(tmp_path):
+def test_our_wrapper_makes_no_estimator(tmp_path):
+    """Keras rebuilds it as its own wrapper, which must not pass over the rule's settings."""
     wrapper = tfls.tf_keras.LossScaleOptimizer(tf.keras.optimizers.legacy.SGD())
-    with pytest.raises(ValueError, match="rewrite_model_fn"):
+    with pytest.raises(TypeError, match=r"LossScaleOptimizer.* unexpected keyword"):
         made_from(wrapper, tmp_path)

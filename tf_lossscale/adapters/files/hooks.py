@@ -15,7 +15,8 @@ import numpy as np
 from tf_lossscale._tf import keras_saving
 from tf_lossscale._tf.keras_saving import Group, Walk
 from tf_lossscale.adapters.files import entries, loading, slots
-from tf_lossscale.adapters.files.writing import FILES, STATE, VISIT
+from tf_lossscale.adapters.files.visits import visitor_of
+from tf_lossscale.adapters.files.writing import FILES, STATE
 from tf_lossscale.adapters.model.optimizers import members_of, optimizers_of
 from tf_lossscale.graph_rewrite import carrying
 from tf_lossscale.graph_rewrite.function import Rewritten
@@ -74,20 +75,19 @@ def _load_scalers(saveable: Any, group: Group | _Branch) -> None:
 
 
 def _save(saveable: Any, group: Group, walk: Walk) -> None:
-    own = vars(saveable)
-    if VISIT in own:
-        own[VISIT](group, walk)
+    if visit := visitor_of(saveable):
+        visit(saveable, group, walk)
         return
-    if FILES in own:
-        own[FILES].save(group, walk)
+    if FILES in vars(saveable):
+        vars(saveable)[FILES].save(group, walk)
     else:
         slots.save(saveable, group, walk)
     _save_scalers(saveable, group)
 
 
 def _load(saveable: Any, group: Group, walk: Walk) -> None:
-    if VISIT in vars(saveable):
-        vars(saveable)[VISIT](group, walk)
+    if visit := visitor_of(saveable):
+        visit(saveable, group, walk)
     elif hasattr(type(saveable), "make_train_function"):
         loading.load_model(saveable, group, walk)
     else:

@@ -5,7 +5,6 @@ A model that is not rewritten yet has no scaler, so its values wait here for `re
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import os
@@ -17,13 +16,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_lossscale._tf.keras_models import lent
+from tf_lossscale._tf import patches
 from tf_lossscale._tf.keras_saving import Group, Walk
-from tf_lossscale._tf.keras_wrappers import name_attribute
+from tf_lossscale._tf.keras_wrappers import name_of
 from tf_lossscale._tf.optimizers import is_built, is_legacy
 from tf_lossscale.adapters.files import entries, slots
 from tf_lossscale.adapters.files.note import Note
-from tf_lossscale.adapters.files.writing import CHILD, FILES, NOTE, STATE, VISIT
+from tf_lossscale.adapters.files.visits import visiting
+from tf_lossscale.adapters.files.writing import CHILD, FILES, NOTE, STATE
 from tf_lossscale.adapters.importing import take_over_if_usable
 from tf_lossscale.adapters.model.optimizers import (
     SEPARATOR,
@@ -57,7 +57,7 @@ _waiting: weakref.WeakKeyDictionary[Any, _Waiting] = weakref.WeakKeyDictionary()
 
 def noted_name(optimizer: Any) -> str:
     """The name with a note that an optimizer has, or the one inside it; else an empty string."""
-    names = (str(getattr(one, name_attribute(one), "")) for one in (optimizer, bare(optimizer)))
+    names = map(name_of, (optimizer, bare(optimizer)))
     return next((name for name in names if SEPARATOR in name), "")
 
 
@@ -92,7 +92,7 @@ def _warn_of_training(model: Any) -> None:
             warnings.warn(_UNSCALED, RuntimeWarning, stacklevel=2)
         return make(*args, **kwargs)
 
-    vars(model)["make_train_function"] = make_train_function
+    patches.LOADED_MODELS.put(model, "make_train_function", make_train_function)
 
 
 def load_model(model: Any, group: Group, walk: Walk) -> None:
@@ -130,11 +130,8 @@ class _Optimizers:
         self.from_our_wrapper: dict[str, np.ndarray] = {}
 
     def load_with_model(self, group: Group, walk: Walk) -> None:
-        with contextlib.ExitStack() as stack:
-            for optimizer in optimizers_of(self._model):
-                if not is_ours(optimizer):
-                    visit = functools.partial(self._load, optimizer)
-                    stack.enter_context(lent(optimizer, {VISIT: visit}))
+        theirs = [one for one in optimizers_of(self._model) if not is_ours(one)]
+        with visiting(theirs, self._load):
             walk(self._model, group)
         for name, optimizer in in_own_attributes(self._model).items():
             # Keras 2 passes these over.
@@ -158,8 +155,7 @@ class _Optimizers:
         if optimizer is model.optimizer and lacks_slots:
             with model.distribute_strategy.scope():
                 optimizer.build(model.trainable_variables)
-        with lent(inner, {"load_own_variables": lambda _: slots.load(inner, values)}):
-            walk(inner, place)
+        slots.load_in_walk(inner, values, place, walk)
         if inner is not optimizer and hasattr(optimizer, "scale_loss") and self._scaler_values:
             good_steps = foreign.good_steps if foreign else None
             set_scale(optimizer, float(self._scaler_values["scale"]), good_steps)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_lossscale._tf import patches
 from tf_lossscale._tf.checkpoint_extras import Extra, add_to_checkpoints
-from tf_lossscale._tf.keras_models import lent
 from tf_lossscale._tf.keras_saving import Group, Walk
 from tf_lossscale._tf.keras_wrappers import is_wrapper
 from tf_lossscale._tf.optimizers import (
@@ -43,24 +43,23 @@ class _Held:
     def __init__(self, optimizer: Any, values: list[np.ndarray]) -> None:
         self.values, self._optimizer = values, optimizer
         self._name = build_method_name(optimizer)
-        self._build = getattr(optimizer, self._name)
         self._replaced = [variable.numpy() for variable in _variables_of(optimizer)]
         for variable, value in zip(_variables_of(optimizer), values, strict=False):
             _assign(variable, value)
-        vars(optimizer).update({_HELD: self, self._name: self._build_and_load})
+        self._own_build = vars(optimizer).get(self._name)
+        vars(optimizer)[_HELD] = self
+        patches.UNBUILT_OPTIMIZERS.put(optimizer, self._name, self._build_and_load)
 
     def release(self) -> None:
         """Leaves the optimizer to its own method again."""
-        own = vars(self._optimizer)
-        del own[_HELD], own[self._name]
-        if self._build != getattr(self._optimizer, self._name):
-            own[self._name] = self._build
+        del vars(self._optimizer)[_HELD]
+        patches.UNBUILT_OPTIMIZERS.take_back(self._optimizer, self._name, self._own_build)
 
     @tf.autograph.experimental.do_not_convert
     def _build_and_load(self, *args: Any, **kwargs: Any) -> None:
         self.release()
         with tf.init_scope():
-            self._build(*args, **kwargs)
+            getattr(self._optimizer, self._name)(*args, **kwargs)
             variables, early = _variables_of(self._optimizer), len(self._replaced)
             if _fit(variables, self.values):
                 for variable, value in zip(variables[early:], self.values[early:], strict=True):
@@ -130,9 +129,15 @@ def save(optimizer: Any, group: Group, walk: Walk) -> None:
         type(optimizer).save_own_variables(optimizer, store)
         save_held(optimizer, store)
 
-    with lent(
-        optimizer, {"save_own_variables": save_own_variables} if _HELD in vars(optimizer) else {}
-    ):
+    methods = {"save_own_variables": save_own_variables} if _HELD in vars(optimizer) else {}
+    with patches.OPTIMIZER_VALUES.lent(optimizer, methods):
+        walk(optimizer, group)
+
+
+def load_in_walk(optimizer: Any, saved: dict[str, np.ndarray], group: Group, walk: Walk) -> None:
+    """Has Keras read an optimizer's children from `group`, while it gets these values itself."""
+    methods = {"load_own_variables": lambda _: load(optimizer, saved)}
+    with patches.OPTIMIZER_VALUES.lent(optimizer, methods):
         walk(optimizer, group)
 
 

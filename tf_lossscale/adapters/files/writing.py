@@ -6,27 +6,24 @@ The scaler's variables are a group of their own among the weights. A config has 
 
 from __future__ import annotations
 
-import contextlib
-import functools
 from typing import Any
 
 import numpy as np
 
+from tf_lossscale._tf import patches
 from tf_lossscale._tf.checkpoint_extras import track_optionally
-from tf_lossscale._tf.keras_models import lent
 from tf_lossscale._tf.keras_saving import Group, Walk
 from tf_lossscale._tf.keras_wrappers import inner_config, is_known_to_keras_2, wrapper_class
 from tf_lossscale._tf.optimizers import is_legacy
 from tf_lossscale.adapters.files import entries, slots
 from tf_lossscale.adapters.files.note import Note
+from tf_lossscale.adapters.files.visits import visiting
 from tf_lossscale.adapters.model import optimizers
 from tf_lossscale.adapters.model.step import plain_step
 from tf_lossscale.scaler import LossScaler
 
 #: The attribute of a rewritten model that holds its `ModelFiles`.
 FILES = "_tfls_files"
-#: The attribute that an optimizer has while its model is saved or loaded: `(group, walk) -> None`.
-VISIT = "_tfls_visit"
 #: The model's group for its scaler, and the key in it for a note that the config has no place for.
 STATE, NOTE = "_tfls_state", "note"
 #: The scaler's name among the model's children, in TensorFlow's formats.
@@ -51,7 +48,8 @@ class ModelFiles:
 
     def install(self) -> None:
         """Changes the model."""
-        vars(self._model).update({FILES: self, "get_compile_config": self._compile_config})
+        vars(self._model)[FILES] = self
+        patches.REWRITTEN_MODELS.put(self._model, "get_compile_config", self._compile_config)
         track_optionally(self._model, self.scaler, CHILD)
 
     def _note(self) -> Note:
@@ -118,13 +116,13 @@ class ModelFiles:
     def save(self, group: Group, walk: Walk) -> None:
         """Writes the weights. Beside a config they suit it, and alone the model as compiled."""
         in_config = self._to_wrap(self._get_compile_config()) if group.with_config else {}
-        with contextlib.ExitStack() as stack:
-            for name, optimizer in optimizers.in_own_attributes(self._model).items():
-                if is_legacy(optimizer):  # Keras 2 passes these over.
-                    group.child(name).write(slots.values_of(optimizer))
-                elif optimizer in in_config.values() or optimizers.was_wrapped(optimizer):
-                    visit = functools.partial(self._save_as_wrapped, optimizer)
-                    stack.enter_context(lent(optimizer, {VISIT: visit}))
+        wrapped = []
+        for name, optimizer in optimizers.in_own_attributes(self._model).items():
+            if is_legacy(optimizer):  # Keras 2 passes these over.
+                group.child(name).write(slots.values_of(optimizer))
+            elif optimizer in in_config.values() or optimizers.was_wrapped(optimizer):
+                wrapped.append(optimizer)
+        with visiting(wrapped, self._save_as_wrapped):
             walk(self._model, group)
         values = entries.scaler_entries(self.scaler)
         if group.with_config and not in_config:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_lossscale._tf import patches
 from tf_lossscale._tf.contexts import in_xla_context
 from tf_lossscale._tf.keras_models import epoch_logs_method
 from tf_lossscale._tf.strategies import regrouped
@@ -170,7 +171,6 @@ def log_nan_for_no_batch(model: Any, scalers: Callable[[], Sequence[LossScaler]]
         setattr(logs, _PLAIN_METHOD, method)
         return logs
 
-    own = vars(model)
     for name in ("train_on_batch", epoch_logs_method(model)):
         method = getattr(model, name)
-        own[name] = with_nan(getattr(method, _PLAIN_METHOD, method))
+        patches.MODEL_STEPS.put(model, name, with_nan(getattr(method, _PLAIN_METHOD, method)))

@@ -11,8 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale._tf.callers import caller_of_type
-from tf_lossscale._tf.frames import calling_modules
+from tf_lossscale._tf import patches
 from tf_lossscale._tf.keras_models import held_by, layers_in
 from tf_lossscale.graph_rewrite.registration import is_enabled
 
@@ -34,7 +33,8 @@ def refuse_bypass(model_type: type, model: Any) -> None:
             # A replica's thread does not show who started it.
             if is_enabled() or tf.distribute.has_strategy() or _is_called_by_us():
                 return
-            if caller_of_type(model_type) in (None, model) and _computes_in_float16(model):
+            stepping = patches.BYPASSING_STEP.innermost(model_type)
+            if stepping in (None, model) and _computes_in_float16(model):
                 raise ValueError(_BYPASSED)
 
         @functools.wraps(method)
@@ -48,11 +48,13 @@ def refuse_bypass(model_type: type, model: Any) -> None:
     for optimizer in (one for one in held_by(model) if hasattr(type(one), "apply_gradients")):
         for name in _SCALING_METHODS:
             if (method := getattr(optimizer, name, None)) is not None:
-                vars(optimizer)[name] = guarded(getattr(method, _PLAIN_METHOD, method))
+                plain = getattr(method, _PLAIN_METHOD, method)
+                patches.BARE_OPTIMIZERS.put(optimizer, name, guarded(plain))
 
 
 def _is_called_by_us() -> bool:
-    return any(one.startswith("tf_lossscale.") for one in calling_modules() - {__name__})
+    modules = {call.module for call in patches.BYPASSING_STEP.calls()} - {__name__}
+    return any(module.startswith("tf_lossscale.") for module in modules)
 
 
 def _computes_in_float16(model: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_lossscale._tf import patches
 from tf_lossscale._tf.keras_wrappers import on_new_wrapper
 
 
@@ -22,6 +23,6 @@ def in_place_of_keras_wrapper() -> Any:
             with loss.graph.name_scope(None):
                 return wrapper.inner_optimizer.get_updates(loss, params)
 
-        vars(wrapper)["get_updates"] = get_updates
+        patches.ESTIMATOR_WRAPPERS.put(wrapper, "get_updates", get_updates)
 
     return on_new_wrapper(tf.keras.mixed_precision.LossScaleOptimizer, stand_aside)

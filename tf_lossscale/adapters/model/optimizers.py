@@ -7,10 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_lossscale._tf import patches
 from tf_lossscale._tf.keras_wrappers import (
     accept_wrapped_checkpoints,
     is_wrapper,
-    name_attribute,
+    name_of,
+    set_name,
     unwrap,
 )
 from tf_lossscale.config.checkpoints import ForeignState
@@ -127,14 +129,15 @@ def _take_off(optimizer: Any) -> Any:
     if is_built_in(optimizer):
         optimizer = unwrap(optimizer)
         vars(optimizer)[_WAS_WRAPPED] = True
-    own, name = vars(optimizer), name_attribute(optimizer)
-    if name in own:
-        own[name] = own[name].partition(SEPARATOR)[0]
+    if SEPARATOR in (name := name_of(optimizer)):
+        set_name(optimizer, name.partition(SEPARATOR)[0])
     if hasattr(optimizer, "scale_loss"):
-        own["scale_loss"] = functools.partial(_noting_scale_loss, optimizer)
+        noting = functools.partial(_noting_scale_loss, optimizer)
+        patches.BARE_OPTIMIZERS.put(optimizer, "scale_loss", noting)
         accept_wrapped_checkpoints(optimizer)
     else:
-        own.update(dict.fromkeys(_PASS_THROUGH, _unchanged))
+        for method in _PASS_THROUGH:
+            patches.BARE_OPTIMIZERS.put(optimizer, method, _unchanged)
     return optimizer
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_lossscale._tf import patches
 from tf_lossscale._tf.keras_models import KERAS_2_JIT_COMPILE, PLAIN_STEP
 from tf_lossscale.adapters.model.batch import Batch, log_nan_for_no_batch, state_of
 from tf_lossscale.adapters.model.bypass import refuse_bypass
@@ -32,14 +33,14 @@ def plain_step(model: Any) -> Any:
     return getattr(model.train_step, PLAIN_STEP, model.train_step)
 
 
-def stand_in_for(model: Any, step: Callable[..., Any]) -> Any:
-    """`step` as a method that can take the place of the model's `train_step`."""
+def replace_step(model: Any, step: Callable[..., Any]) -> None:
+    """Puts `step` in the place of the model's `train_step`."""
 
     def train_step(self: Any, *args: Any, **kwargs: Any) -> Any:
         return step(*args, **kwargs)
 
     setattr(train_step, PLAIN_STEP, plain_step(model))
-    return types.MethodType(train_step, model)
+    patches.MODEL_STEPS.put(model, "train_step", types.MethodType(train_step, model))
 
 
 class ScaledStep:
@@ -84,7 +85,7 @@ class ScaledStep:
         )
         refuse_bypass(keras.Model, model)
         log_nan_for_no_batch(model, lambda: [scaler])
-        vars(model)["train_step"] = stand_in_for(model, self._in_replica)
+        replace_step(model, self._in_replica)
 
     def warn_of_xla(self) -> None:
         """Warns if `fit` will not compile the step, though it was asked to."""

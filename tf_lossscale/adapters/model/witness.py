@@ -13,6 +13,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_lossscale._tf import patches
 from tf_lossscale.diagnosis.api import diagnose_at_stall
 from tf_lossscale.diagnosis.program import named_leaves
 from tf_lossscale.monitoring.evidence import Scene, Witness
@@ -40,13 +41,14 @@ class FitWitness(Witness):
             witness.leave()
         elif isinstance(witness, cls) and witness._scaler is scaler:
             return witness
-        witness = vars(model)["train_function"] = cls(model, scaler)
+        witness = cls(model, scaler)
+        patches.WITNESSED_FITS.put(model, "train_function", witness)
         return witness
 
     def leave(self) -> None:
         """Gives the model its own function back."""
         while isinstance(witness := self._model.train_function, FitWitness):
-            vars(self._model)["train_function"] = witness._function
+            patches.WITNESSED_FITS.put(self._model, "train_function", witness._function)
 
     def error(self, report: Report, *, ends_run: bool) -> StalledError:
         if ends_run:

@@ -12,9 +12,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_lossscale._tf import patches
 from tf_lossscale._tf.keras_models import held_by, on_compile
 from tf_lossscale.adapters.model.batch import Batch, log_nan_for_no_batch
-from tf_lossscale.adapters.model.step import has_stand_in, stand_in_for
+from tf_lossscale.adapters.model.step import has_stand_in, replace_step
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step.skipping import in_session
 
@@ -31,7 +32,7 @@ def look_for_models(model_type: Any, wrapper_type: type[Any]) -> None:
             _look_after(model, wrapper_type)
         return make_train_function(model, *args, **kwargs)
 
-    model_type.make_train_function = look_and_make
+    patches.COMPILED_MODELS.put(model_type, "make_train_function", look_and_make)
 
 
 def _look_after(model: Any, wrapper_type: type[Any]) -> None:
@@ -43,7 +44,7 @@ def _look_after(model: Any, wrapper_type: type[Any]) -> None:
     if in_session() or has_stand_in(model) or not scalers():
         return
     log_nan_for_no_batch(model, scalers)
-    vars(model)["train_step"] = stand_in_for(model, _guarded(model, model.train_step, scalers))
+    replace_step(model, _guarded(model, model.train_step, scalers))
 
 
 def _guarded(

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_lossscale._tf import patches
+
 _LIBRARY = re.compile(
     r"/(tensorflow(_estimator)?/(python|core)|(tf_)?keras/src)/|__autograph_generated|^<frozen "
     r"|/(contextlib|functools|threading)\.py$|-packages/(op)?tree/"
@@ -26,7 +28,7 @@ class Origin(NamedTuple):
 
 def stack_of(op: tf.Operation) -> list[Any]:
     """The frames that made an op, outermost first. An op that was loaded from a file has none."""
-    return list(op.traceback or ())
+    return list(patches.OP_STACKS.of(op) or ())
 
 
 def in_library(frame: Any) -> bool:

@@ -11,6 +11,8 @@ import re
 
 import tensorflow as tf
 
+from tf_lossscale._tf import patches
+
 
 def _installed(*packages: str) -> str:
     """A pattern for these packages' own folders, which a user's may well be named like."""
@@ -40,7 +42,7 @@ class Stack:
     """The frames as text, which TensorFlow gives twice as fast as it gives them one by one."""
 
     def __init__(self, op: tf.Operation) -> None:
-        text = repr(op.traceback)
+        text = repr(patches.OP_STACKS.of(op))
         self.known = 'File "' in text and not any(file in text for file in _COPYING)
         self.text = text if self.known else ""
 
