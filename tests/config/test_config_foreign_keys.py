@@ -30,6 +30,8 @@ _UNRELATED = {
     "eval_interval": 5,
     "local_window": 5,
     "log_loss_scale_to_tensorboard": True,
+    "model_loss_scale": 0.5,
+    "prototypeLossScale": 0.5,
     "logging": {"enabled": True, "period": 1},
     3: None,
 }
@@ -41,6 +43,21 @@ def test_unrelated_keys_are_passed_over(dialect):
     setting = dict([_SETTINGS[dialect]])
     rule = rule_from_config(setting | _UNRELATED, dialect)
     assert rule == rule_from_config(setting, dialect) != rule_from_config({}, dialect)
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "loss_scale_mode",
+        "amp.lossScaleKind",
+        "LOSS-SCALER-MANAGER",
+        "lossscalemodes",
+        "use_fixed_loss_scale",
+    ],
+)
+def test_a_key_that_chooses_the_kind_is_an_error_however_its_words_are_joined(key):
+    with pytest.raises(ValueError, match=f"Unknown torch key '{key}'"):
+        rule_from_config({"growth_interval": 7, key: 1}, "torch")
 
 
 @each_dialect

@@ -29,7 +29,9 @@ _EVERYDAY_WORDS = ("scale", "scale_factor", "min_scale", "max_scale")
 USED_BY_MODELS = (*_EVERYDAY_WORDS, "loss_scale")
 _OUR_SUBJECTS = ("loss", "init", "initial", "amp", "fp16")
 _KINDS = re.compile("dynamic|static|fixed")
-_CHOICES = re.compile(f"type|kind|mode|manager|{_KINDS.pattern}")
+_CHOICES = re.compile(f"(type|kind|mode|manager)s?|({_KINDS.pattern})(ally)?")
+# Separators, capitals inside a name, and the words "loss scale" themselves.
+_BETWEEN_WORDS = re.compile(r"(?i:loss[\s_-]*scal(?:er?|ing))|[\W\d_]|(?<=[a-z])(?=[A-Z])")
 _ALIKE = 0.88
 
 
@@ -62,7 +64,8 @@ def chooses_the_kind(key: object, value: object) -> bool:
     text = fold(value) if isinstance(value, str) else ""
     if name == "type":
         return "lossscal" in text or bool(_KINDS.fullmatch(text))
-    return "lossscal" in name and bool(_CHOICES.search(name) or _KINDS.fullmatch(text))
+    names_a_choice = any(_CHOICES.fullmatch(fold(word)) for word in _BETWEEN_WORDS.split(str(key)))
+    return "lossscal" in name and (names_a_choice or bool(_KINDS.fullmatch(text)))
 
 
 def meant(key: object, known: Iterable[str]) -> str | None:
