@@ -70,6 +70,12 @@ class Report:
         return "\n".join([*lines, self.advice]).strip()
 
 
+def beside_its_diagnosis(report: Report) -> Report:
+    """The report of a stall whose batch is diagnosed already, so that it does not ask for that."""
+    advice = report.advice.replace(_DIAGNOSE, "See the batch's diagnosis")
+    return dataclasses.replace(report, advice=advice)
+
+
 class StalledError(FloatingPointError):
     """Most steps are being skipped, and the scale cannot help.
 

@@ -12,6 +12,7 @@ from frameworks import DEFAULT_KERAS, adapter_of, keras_of, needs_estimator
 
 import tf_lossscale as tfls
 from tf_lossscale.diagnosis import api
+from tf_lossscale.monitoring.evidence import has_other_workers
 
 # Each batch can be told by its first value. The third to the fifth hold NaN, and make a stall.
 X = np.float32([[at, math.nan if 2 <= at <= 4 else 1] for at in range(8)])
@@ -31,10 +32,11 @@ def check_evidence(folder, batch_name):
     assert np.load(folder / "stall-5.npz")[batch_name][0, 0] == LAST_BAD
     text = flat((folder / "stall-5.txt").read_text())
     assert "has stalled" in text and FINDING in text and "No scale works" in text
+    assert "Call `tfls.diagnose`" not in text
     return tf.train.load_checkpoint(str(folder / "stall-5.ckpt"))
 
 
-def rewritten(before=lambda x: x, **options):
+def rewritten(before=lambda x: x, sum_across_workers=None, **options):
     w = tf.Variable([1.0, 1.0], name="weight")
 
     def step(x, rate=0.5):
@@ -44,7 +46,8 @@ def rewritten(before=lambda x: x, **options):
             )
         w.assign_sub(rate * tape.gradient(loss, w))
 
-    return tfls.rewrite(step, tfls.LossScaler(8, patience=PATIENCE), **options), w
+    scaler = tfls.LossScaler(8, patience=PATIENCE, sum_across_workers=sum_across_workers)
+    return tfls.rewrite(step, scaler, **options), w
 
 
 def run_until_stall(step):
@@ -58,7 +61,8 @@ def run_until_stall(step):
 
 def test_a_rewritten_step_explains_its_stall_once(tmp_path):
     step, w = rewritten(evidence_dir=tmp_path / "new")
-    assert f"argument x {FINDING}" in run_until_stall(step)
+    text = run_until_stall(step)
+    assert f"argument x {FINDING}" in text and "Call `tfls.diagnose`" not in text
     with pytest.raises(tfls.StalledError, match="bad_input") as raised:
         step.scaler.raise_if_stalled()
     error = raised.value
@@ -66,6 +70,25 @@ def test_a_rewritten_step_explains_its_stall_once(tmp_path):
     assert str(pickle.loads(pickle.dumps(error))) == str(error)
     assert (check_evidence(tmp_path / "new", "x").get_tensor("weight") == w.numpy()).all()
     assert w.numpy().tolist() == [0.5, 0]
+
+
+def test_only_a_worker_whose_own_share_is_good_points_to_the_others(tmp_path):
+    def with_a_worker_that_overflows(vector):
+        return vector + math.inf
+
+    step, _ = rewritten(tf.ones_like, with_a_worker_that_overflows, evidence_dir=tmp_path)
+    for text in run_until_stall(step), flat(next(tmp_path.glob("*.txt")).read_text()):
+        assert "No findings" in text and "another worker's share" in text
+    text = run_until_stall(rewritten(sum_across_workers=tf.identity)[0])
+    assert FINDING in text and "worker" not in text
+
+
+def test_other_workers_are_told_from_replicas_of_ones_own():
+    assert not has_other_workers(tfls.LossScaler())
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        assert not has_other_workers(tfls.LossScaler())
+    with tf.Graph().as_default(), tf.compat.v1.device(tf.compat.v1.train.replica_device_setter(1)):
+        assert has_other_workers(tfls.LossScaler())
 
 
 def test_a_later_stall_with_the_same_step_number_keeps_the_earlier_files(tmp_path):
@@ -95,6 +118,7 @@ def test_what_fails_hides_no_stall_and_the_users_python_is_not_run_unasked(tmp_p
     (tmp_path / "a file").touch()
     text = run_until_stall(rewritten(in_python, evidence_dir=tmp_path / "a file")[0])
     assert "could not be diagnosed" in text and "No evidence was written" in text
+    assert "Call `tfls.diagnose`" in text
     assert len(calls) == LAST_BAD + 1
 
 

@@ -25,6 +25,8 @@ from replica_jobs import (
 )
 from tensorflow.python.distribute import cross_device_utils
 
+from tf_lossscale.monitoring.evidence import has_other_workers
+
 RANK = json.loads(os.environ["TF_CONFIG"])["task"]["index"]
 TASK, DIRECTORY = sys.argv[1], Path(sys.argv[2])
 STEPS = list(SCRIPT.values())
@@ -88,6 +90,7 @@ def survey(strategy):
     for entry in ("apply", "rewrite"):
         tell(f"other engine {entry}", OtherEngineJob(entry).play(STEPS))
     model, scaler = fitted("tf_keras", strategy, [[1, 3], [1, 60000], [2, 6]])
+    tell("has other workers", has_other_workers(scaler))
     tell("fit", observe(scaler, model.trainable_weights))
 
 

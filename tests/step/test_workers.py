@@ -105,6 +105,10 @@ def test_fit_skips_an_overflow_on_the_second_worker_only(first_run):
         assert [own["fit"][key] for key in ("weights", "steps", "scale")] == [[weight], 3, 32]
 
 
+def test_a_stall_would_point_to_the_other_worker(first_run):
+    assert [own["has other workers"] for own in first_run] == [True, True]
+
+
 def test_job_restarted_after_a_kill_continues_the_same_scales(first_run, directory):
     assert "done" not in first_run[1]
     with running("restart", directory) as workers:

@@ -14,9 +14,16 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_lossscale.report import Report, StalledError
+from tf_lossscale._tf.strategies import strategy_of
+from tf_lossscale.report import Report, StalledError, beside_its_diagnosis
+from tf_lossscale.scaler import LossScaler
+from tf_lossscale.step.servers import server_of
 
 _LONGEST_REASON = 300
+_OTHER_WORKERS = (
+    "That is only this worker's share of the batch. The fault may lie in another worker's share: "
+    "see what the others report."
+)
 
 
 class Scene(NamedTuple):
@@ -52,6 +59,15 @@ def check_evidence_dir(evidence_dir: object) -> str | None:
     return os.fspath(evidence_dir)
 
 
+def has_other_workers(scaler: LossScaler) -> bool:
+    """Whether batches that this process never sees can make the scaler skip."""
+    scale = scaler.state.scale
+    strategy = strategy_of(scale)
+    if scaler.sum_across_workers is not None or server_of(scale) is not None:
+        return True
+    return bool(strategy and strategy.num_replicas_in_sync > len(strategy.extended.worker_devices))
+
+
 class Witness(abc.ABC):
     """Knows one way in which steps are run, and so can find the batch when they stall."""
 
@@ -63,15 +79,18 @@ class Witness(abc.ABC):
     def scene(self, *, may_draw: bool) -> Scene | None:
         """The latest step's. `may_draw` says that training ends, so the next batch is to spare."""
 
-    def error(self, report: Report, *, ends_run: bool) -> StalledError:
+    def error(self, scaler: LossScaler, report: Report, *, ends_run: bool) -> StalledError:
         """The error for a stall. Whatever goes wrong in explaining it becomes part of its text."""
         # Only an applied step ends a stall, so their count tells one stall from the next.
         stall = report.steps - report.skipped_steps
         if stall not in self._explained:
-            self._explained = {stall: self._explain(report, ends_run)}
-        return StalledError(report, *self._explained[stall])
+            self._explained = {stall: self._explain(scaler, report, ends_run)}
+        explanation = self._explained[stall]
+        if explanation.diagnosis:
+            report = beside_its_diagnosis(report)
+        return StalledError(report, *explanation)
 
-    def _explain(self, report: Report, ends_run: bool) -> _Explanation:
+    def _explain(self, scaler: LossScaler, report: Report, ends_run: bool) -> _Explanation:
         lines: list[str] = []
 
         def attempt(failure: str, action: Callable[[], Any]) -> Any:
@@ -94,13 +113,16 @@ class Witness(abc.ABC):
         if stem and diagnosis:
             attempt("No picture was written", lambda: _write(f"{stem}.png", _png(diagnosis)))
         which = "The last skipped batch" if scene and scene.was_skipped else "The next batch"
+        is_elsewhere = diagnosis and not diagnosis.findings and has_other_workers(scaler)
+        caveats = [_OTHER_WORKERS] if is_elsewhere else []
         if stem:
-            parts = [str(report), *lines, *([f"{which}: {diagnosis}"] if diagnosis else [])]
+            parts = [str(beside_its_diagnosis(report) if diagnosis else report), *lines]
+            parts += [f"{which}: {diagnosis}", *caveats] if diagnosis else []
             text = "\n\n".join(parts) + "\n"
             attempt("No text was written", lambda: _write(f"{stem}.txt", text.encode()))
             lines.append(f"The evidence is in {stem}.*")
         if diagnosis:
-            lines.insert(0, f"{which}: {diagnosis._first_finding()}")
+            lines[:0] = [f"{which}: {diagnosis._first_finding()}", *caveats]
         return _Explanation("\n".join(lines), scene and scene.batch, diagnosis)
 
 

@@ -111,8 +111,8 @@ class Watcher:
     def act_on_stall(self, witness: Witness) -> None:
         """Raises `StalledError`, or warns once for each stall."""
         if self.latest.stalled and self._on_stall == "raise":
-            raise witness.error(self.latest, ends_run=True)
+            raise witness.error(self.scaler, self.latest, ends_run=True)
         if self.latest.stalled and not self._warned:
-            error = witness.error(self.latest, ends_run=False)
-            _logger.warning("%s%s", self.latest, str(error).removeprefix(str(self.latest)))
+            error = witness.error(self.scaler, self.latest, ends_run=False)
+            _logger.warning("%s%s", error.report, str(error).removeprefix(str(error.report)))
         self._warned = self.latest.stalled

@@ -102,7 +102,7 @@ class Alarm:
     def error(self, report: Any, *, ends_run: bool) -> Exception | None:
         """The `StalledError` with its explanation, if the latest step had a witness."""
         witness = None if self._witness is None else self._witness()
-        return None if witness is None else witness.error(report, ends_run=ends_run)
+        return None if witness is None else witness.error(self._scaler, report, ends_run=ends_run)
 
     def may_stall(self, steps: int) -> bool:
         """Whether the next call, of so many steps, could end in a stall that is noticed."""

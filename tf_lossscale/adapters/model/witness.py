@@ -50,10 +50,10 @@ class FitWitness(Witness):
         while isinstance(witness := self._model.train_function, FitWitness):
             patches.WITNESSED_FITS.put(self._model, "train_function", witness._function)
 
-    def error(self, report: Report, *, ends_run: bool) -> StalledError:
+    def error(self, scaler: LossScaler, report: Report, *, ends_run: bool) -> StalledError:
         if ends_run:
             self.leave()
-        return super().error(report, ends_run=ends_run)
+        return super().error(scaler, report, ends_run=ends_run)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_function"), name)
