@@ -20,6 +20,7 @@ INSIDES = (
     "tests/graph_rewrite/test_retargeting.py",
     "tests/graph_rewrite/test_rewrite_entry_points.py",
     "tests/graph_rewrite/view/",
+    "tests/house/test_patches.py",
     "tests/precision/test_autocast_keras.py",
     "tests/step/test_alarm.py",
     "tests/v1/test_automatic_scaler.py",

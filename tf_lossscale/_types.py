@@ -6,7 +6,7 @@ by protocols, which list what this package asks of them.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias, TypeVar, Union
 
 import numpy as np
@@ -45,6 +45,8 @@ Loss: TypeAlias = tf.Tensor | Callable[[], tf.Tensor]
 Arrays: TypeAlias = dict[str, np.ndarray]
 #: What `get_config` gives, and a config file holds.
 Config: TypeAlias = dict[str, Any]
+#: What Keras hands to a callback: the loss and the metrics, by name.
+Logs: TypeAlias = dict[str, TensorLike]
 
 
 class Session(Protocol):
@@ -80,6 +82,14 @@ class Layer(Protocol):
 Stateful: TypeAlias = Nest[Variable | Layer | tf.Module]
 #: What `protect` and `advance` take: those, or a function that returns them once they exist.
 Listing: TypeAlias = Stateful | Callable[[], Stateful]
+
+
+class Store(Protocol):
+    """An object's own values in a Keras file."""
+
+    def keys(self) -> Iterable[str]: ...
+    def __getitem__(self, key: str, /) -> np.ndarray: ...
+    def __setitem__(self, key: str, value: np.ndarray, /) -> None: ...
 
 
 class KerasOptimizer(Optimizer, Protocol):

@@ -10,10 +10,12 @@ import tensorflow as tf
 
 from tf_lossscale._tf.checkpoints import NestsInCheckpoint
 from tf_lossscale._tf.optimizers import trained_variables
+from tf_lossscale._types import Gradient, Variable
 from tf_lossscale.adapters import keras_model
 from tf_lossscale.adapters.keras_wrapper import KerasWrapper
 from tf_lossscale.adapters.model.monitor import KerasMonitor, ScaleLogs
 from tf_lossscale.adapters.wrapper.wrapping import refuse_context
+from tf_lossscale.config import RuleLike
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step import optimizers
 
@@ -37,6 +39,14 @@ class LossScaleOptimizer(KerasWrapper, NestsInCheckpoint, keras.optimizers.LossS
 
     A custom training step passes the loss through `scale_loss`, under the tape, and hands the
     gradients to `apply` or `apply_gradients` as they are.
+
+    >>> optimizer = tfls.keras.LossScaleOptimizer(keras.optimizers.SGD(0.25), tfls.Static(64))
+    >>> weight = keras.Variable(1.0)
+    >>> with tf.GradientTape() as tape:
+    ...     scaled = optimizer.scale_loss(tf.square(weight))
+    >>> optimizer.apply(tape.gradient(scaled, [weight]), [weight])
+    >>> float(scaled), float(weight)
+    (64.0, 0.5)
     """
 
     _keras = keras
@@ -47,7 +57,7 @@ class LossScaleOptimizer(KerasWrapper, NestsInCheckpoint, keras.optimizers.LossS
     }
 
     @property
-    def variables(self) -> list[Any]:
+    def variables(self) -> list[Variable]:
         """The inner optimizer's variables, then the scaler's."""
         if not hasattr(self, "_tfls_variables"):
             # Keras adopts a tf.Variable that it is given, so these are views and not copies.
@@ -74,12 +84,14 @@ class LossScaleOptimizer(KerasWrapper, NestsInCheckpoint, keras.optimizers.LossS
         return self.scaler.state.rule_variables.get("good_steps")
 
     @tf.autograph.experimental.do_not_convert
-    def scale_loss(self, loss: Any) -> Any:
+    def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         """The loss times the scale, in float32 or wider."""
         return self._tfls_wrapping.handover.scale(loss)
 
     @tf.autograph.experimental.do_not_convert
-    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+    def apply(
+        self, grads: Sequence[Gradient], trainable_variables: Sequence[Variable] | None = None
+    ) -> None:
         """Unscales the gradients of a scaled loss, applies or skips them, and updates the scale."""
         inner, wrapping = self.inner_optimizer, self._tfls_wrapping
         refuse_context()
@@ -125,7 +137,7 @@ class _ScaleLogs(ScaleLogs, keras.callbacks.Callback):
     pass
 
 
-def rewrite_model(model: Any, rule: Any = None, **options: Any) -> LossScaler:
+def rewrite_model(model: keras.Model, rule: RuleLike = None, **options: Any) -> LossScaler:
     return keras_model.rewrite_model(keras, _ScaleLogs, model, rule, options)
 
 

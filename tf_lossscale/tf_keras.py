@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import inspect
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import tensorflow as tf
@@ -19,10 +19,21 @@ from tf_lossscale._tf.optimizers import (
     legacy_gradients,
     own_aggregation,
 )
+from tf_lossscale._types import (
+    Gradient,
+    GradientAndVariable,
+    KerasOptimizer,
+    Logs,
+    Loss,
+    Model,
+    Nest,
+    Variable,
+)
 from tf_lossscale.adapters import keras_model
 from tf_lossscale.adapters.keras_wrapper import KerasWrapper
 from tf_lossscale.adapters.model.monitor import LOG_KEYS, KerasMonitor, ScaleLogs
 from tf_lossscale.adapters.wrapper.wrapping import refuse_context
+from tf_lossscale.config import RuleLike
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step import optimizers, scaled_twice
 
@@ -69,19 +80,25 @@ class _Legacy:
     load_own_variables = _Optimizer.load_own_variables
 
     @property
-    def variables(self) -> list[Any]:
+    def variables(self) -> list[Variable]:
         return list(self._optimizer.weights)
 
-    def build(self, var_list: Sequence[Any]) -> None:
+    def build(self, var_list: Sequence[Variable]) -> None:
         build_legacy_optimizer(self._optimizer, var_list)
 
-    def compute_gradients(self, loss: Any, var_list: Any, tape: Any, grad_loss: Any = None) -> Any:
+    def compute_gradients(
+        self,
+        loss: Loss,
+        var_list: Nest[Variable] | Callable[[], Nest[Variable]],
+        tape: tf.GradientTape | None,
+        grad_loss: tf.Tensor | None = None,
+    ) -> Any:
         return legacy_gradients(self._optimizer, loss, tf.nest.flatten(var_list), tape, grad_loss)
 
-    def aggregate_gradients(self, grads_and_vars: Any) -> Any:
+    def aggregate_gradients(self, grads_and_vars: Iterable[GradientAndVariable]) -> Any:
         return self._optimizer.gradient_aggregator(grads_and_vars)
 
-    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """There is no moving average to copy back."""
 
 
@@ -91,13 +108,24 @@ class LossScaleOptimizer(KerasWrapper, KeepsLegacySlots, _Optimizer, _BuiltInWra
 
     A custom training step calls `minimize`, or else `get_scaled_loss` under the tape,
     `get_unscaled_gradients` and `apply_gradients`.
+
+    >>> optimizer = tfls.tf_keras.LossScaleOptimizer(keras.optimizers.SGD(0.25), tfls.Static(64))
+    >>> weight = tf.Variable(1.0)
+    >>> with tf.GradientTape() as tape:
+    ...     scaled = optimizer.get_scaled_loss(tf.square(weight))
+    >>> grads = optimizer.get_unscaled_gradients(tape.gradient(scaled, [weight]))
+    >>> _ = optimizer.apply_gradients(zip(grads, [weight]))
+    >>> float(scaled), float(weight)
+    (64.0, 0.5)
     """
 
     _keras = _keras
     _calls = ("get_scaled_loss", "get_unscaled_gradients")
     _other_calls: ClassVar = {"scale_loss": "Call `get_scaled_loss` and `get_unscaled_gradients`."}
 
-    def __init__(self, inner_optimizer: Any, rule: Any = None, **options: Any) -> None:
+    def __init__(
+        self, inner_optimizer: KerasOptimizer, rule: RuleLike = None, **options: Any
+    ) -> None:
         KerasWrapper.__init__(self, inner_optimizer, rule, **options)
         KeepsLegacySlots.__init__(self, inner_optimizer)
 
@@ -127,7 +155,7 @@ class LossScaleOptimizer(KerasWrapper, KeepsLegacySlots, _Optimizer, _BuiltInWra
         return self.scaler.state.rule_variables.get("good_steps")
 
     @_plain
-    def get_scaled_loss(self, loss: Any) -> Any:
+    def get_scaled_loss(self, loss: Loss) -> Loss:
         """The loss times the scale, in float32 or wider. A function gives a function."""
         handover = self._tfls_wrapping.handover
         if callable(loss):
@@ -135,17 +163,26 @@ class LossScaleOptimizer(KerasWrapper, KeepsLegacySlots, _Optimizer, _BuiltInWra
         return handover.scale(loss)
 
     @_plain
-    def get_unscaled_gradients(self, grads: Any) -> Any:
+    def get_unscaled_gradients(self, grads: Nest[Gradient]) -> Nest[Gradient]:
         """The gradients at their true size. Half types come back as float32."""
         return self._tfls_wrapping.handover.unscale(grads)[0]
 
-    def compute_gradients(self, loss: Any, var_list: Any, tape: Any = None) -> list[Any]:
+    def compute_gradients(
+        self,
+        loss: Loss,
+        var_list: Nest[Variable] | Callable[[], Nest[Variable]],
+        tape: tf.GradientTape | None = None,
+    ) -> list[GradientAndVariable]:
         """Pairs of true-size gradients and variables, from a scaled backward pass."""
         return self._compute_gradients(loss, var_list, tape=tape)
 
     def _compute_gradients(
-        self, loss: Any, var_list: Any, grad_loss: Any = None, tape: Any = None
-    ) -> list[Any]:
+        self,
+        loss: Loss,
+        var_list: Nest[Variable] | Callable[[], Nest[Variable]],
+        grad_loss: tf.Tensor | None = None,
+        tape: tf.GradientTape | None = None,
+    ) -> list[GradientAndVariable]:
         # This has a legacy optimizer's name and arguments, or callers would reach the inner one's.
         if tape is None and not callable(loss):
             raise ValueError("A loss that is a tensor needs the tape that recorded it: pass tape=.")
@@ -161,31 +198,39 @@ class LossScaleOptimizer(KerasWrapper, KeepsLegacySlots, _Optimizer, _BuiltInWra
             pairs = self._tfls_standard.compute_gradients(scaled, var_list, tape=tape, **seed)
         return self._unscaled(pairs)
 
-    def minimize(self, loss: Any, var_list: Any, *args: Any, **kwargs: Any) -> Any:
+    def minimize(
+        self,
+        loss: Loss,
+        var_list: Nest[Variable] | Callable[[], Nest[Variable]],
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         """A whole step, with the arguments of the inner optimizer's `minimize`."""
         kind = _keras.optimizers.legacy.Optimizer if is_legacy(self.inner_optimizer) else _Optimizer
         return kind.minimize(self, loss, var_list, *args, **kwargs)
 
-    def get_gradients(self, loss: Any, params: Any) -> list[Any]:
+    def get_gradients(self, loss: tf.Tensor, params: Sequence[Variable]) -> list[Gradient]:
         """A legacy optimizer's gradients in a graph, at true size, from a scaled backward pass."""
         scaled = self.inner_optimizer.get_gradients(self.get_scaled_loss(loss), params)
         return list(self.get_unscaled_gradients(scaled))
 
-    def get_updates(self, loss: Any, params: Any) -> list[Any]:
+    def get_updates(self, loss: tf.Tensor, params: Sequence[Variable]) -> list[Any]:
         """A legacy optimizer's whole step in a graph."""
         return [self.apply_gradients(zip(self.get_gradients(loss, params), params, strict=True))]
 
     @_plain
-    def _unscaled(self, pairs: Sequence[Any]) -> list[Any]:
+    def _unscaled(self, pairs: Sequence[GradientAndVariable]) -> list[GradientAndVariable]:
         grads = self.get_unscaled_gradients([grad for grad, _ in pairs])
         return [(grad, variable) for grad, (_, variable) in zip(grads, pairs, strict=True)]
 
-    def aggregate_gradients(self, grads_and_vars: Any) -> Any:
+    def aggregate_gradients(self, grads_and_vars: Iterable[GradientAndVariable]) -> Any:
         """As on the inner optimizer."""
         return self._tfls_standard.aggregate_gradients(grads_and_vars)
 
     @_plain
-    def apply_gradients(self, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
+    def apply_gradients(
+        self, grads_and_vars: Iterable[GradientAndVariable], *args: Any, **kwargs: Any
+    ) -> Any:
         """Applies or skips unscaled gradients, and updates the scale. Returns `iterations`."""
         inner, wrapping = self.inner_optimizer, self._tfls_wrapping
         refuse_context()
@@ -213,7 +258,9 @@ class LossScaleOptimizer(KerasWrapper, KeepsLegacySlots, _Optimizer, _BuiltInWra
         )
         return inner.iterations
 
-    def _aggregated(self, aggregate: Any, pairs: list[Any], options: Any) -> tuple[list[Any], Any]:
+    def _aggregated(
+        self, aggregate: Any, pairs: list[GradientAndVariable], options: Any
+    ) -> tuple[list[Any], Any]:
         """Runs an aggregator of the user's before the check, since it may overflow by itself."""
         present = [pair for pair in pairs if pair[0] is not None]
         wanted = options.get(_AGGREGATE, True) and not options.get(_SKIP_AGGREGATION)
@@ -235,19 +282,19 @@ def _show_latest_values() -> None:
 class LossScaleMonitor(KerasMonitor, _Callback):
     __doc__ = KerasMonitor.__doc__
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Logs | None = None) -> None:
         """Finds the scaler."""
         super().on_train_begin(logs)
         _show_latest_values()
 
 
 class _ScaleLogs(ScaleLogs, NeedsBatchesOnlyForTheBar, _Callback):
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Logs | None = None) -> None:
         super().on_train_begin(logs)
         _show_latest_values()
 
 
-def rewrite_model(model: Any, rule: Any = None, **options: Any) -> LossScaler:
+def rewrite_model(model: Model, rule: RuleLike = None, **options: Any) -> LossScaler:
     return keras_model.rewrite_model(_keras, _ScaleLogs, model, rule, options)
 
 

@@ -6,13 +6,15 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import tensorflow as tf
 
-def warm_start_settings(estimator: Any) -> Any:
+
+def warm_start_settings(estimator: tf.estimator.Estimator) -> Any:
     """The Estimator's `warm_start_from` as `WarmStartSettings`, or `None`."""
     return getattr(estimator, "_warm_start_settings", None)
 
 
-def save_also(saver: Any, variables: Mapping[str, Any]) -> None:
+def save_also(saver: tf.compat.v1.train.Saver, variables: Mapping[str, Any]) -> None:
     """Adds variables to a `Saver` that is built already, under these names if it has names."""
     listed = saver._var_list
     if listed is None:  # It was made from a `SaverDef`, which cannot be added to.

@@ -22,7 +22,7 @@ def remove_function(graph: tf.Graph, name: str) -> None:
     graph._remove_function(name)
 
 
-def leave_out(body: Any, unused: Iterable[tf.Operation]) -> None:
+def leave_out(body: tf.Graph, unused: Iterable[tf.Operation]) -> None:
     """Hides ops of a graph from `copy_function_graph`, so that `add_function` omits them."""
     hidden = set(unused)
     kept = [op for op in body.get_operations() if op not in hidden]
@@ -48,7 +48,7 @@ def function_definition(graph: tf.Graph, name: str) -> Any:
     return _function(graph, name).cached_definition
 
 
-def functions_in(attribute: Any) -> list[Any]:
+def functions_in(attribute: tf.compat.v1.AttrValue) -> list[Any]:
     """The `NameAttrList`s in an `AttrValue`."""
     return [attribute.func] if attribute.HasField("func") else list(attribute.list.func)
 
@@ -96,7 +96,7 @@ def first_made(op: tf.Operation) -> tf.Operation:
     return getattr(op.graph, "_tfls_first_made", {}).get(op.name, op)
 
 
-def add_function(graph: tf.Graph, body: Any, original: str, *, inline: bool = True) -> str:
+def add_function(graph: tf.Graph, body: tf.Graph, original: str, *, inline: bool = True) -> str:
     """Makes `body` callable from `graph`, with the attributes of `original`. Returns its name."""
     stale = ("_input_shapes", "forward_function_name", "backward_function_name")
     attributes = function_definition(graph, original).attr

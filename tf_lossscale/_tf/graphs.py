@@ -16,7 +16,7 @@ def graph_transforms() -> list[Callable[[Any], None]]:
     return patches.GRAPH_PASSES.registry()
 
 
-def edit_when_serialized(graph: tf.Graph, edit: Callable[[Any], None]) -> None:
+def edit_when_serialized(graph: tf.Graph, edit: Callable[[tf.compat.v1.GraphDef], None]) -> None:
     """Has `edit` change each `GraphDef` made of this one graph. A Session does not read those."""
     reference = weakref.ref(graph)
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import tensorflow as tf
 from tensorflow.python.ops import handle_data_util
 
@@ -21,11 +19,11 @@ def handle_contents(handle: tf.Tensor) -> tf.TensorSpec | None:
     return tf.TensorSpec(tf.TensorShape(data.shape_and_type[0].shape), data.shape_and_type[0].dtype)
 
 
-def handle_of(variable: Any) -> tf.Tensor:
+def handle_of(variable: tf.Variable) -> tf.Tensor:
     """The tensor through which ops reach a plain resource or ref variable."""
     return variable.op.outputs[0] if is_ref(variable.dtype) else variable.handle
 
 
-def stored_dtype(variable: Any) -> tf.DType:
+def stored_dtype(variable: tf.Variable) -> tf.DType:
     """A plain variable's own type. Keras 2's autocast variables report the one they are read in."""
     return (variable._variable if hasattr(variable, "_cast_dtype") else variable).dtype.base_dtype

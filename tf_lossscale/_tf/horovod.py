@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from tf_lossscale._types import Optimizer
 
 
-def sums_passes(optimizer: Any) -> bool:
+def sums_passes(optimizer: Optimizer) -> bool:
     """Whether this is a `hvd.DistributedOptimizer` with `backward_passes_per_step` above 1."""
     return getattr(optimizer, "_agg_helper", None) is not None

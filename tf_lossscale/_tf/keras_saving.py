@@ -11,6 +11,7 @@ import inspect
 import posixpath
 import sys
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ import numpy as np
 from tf_lossscale._tf import patches
 from tf_lossscale._tf.callers import model_being_loaded
 from tf_lossscale._tf.checkpoint_extras import also_in_exports
+from tf_lossscale._types import Model
 
 _H5_PREFIX = "tf_lossscale/"
 
@@ -80,7 +82,7 @@ def visit_files(save: Visitor, load: Visitor) -> None:
     patches.KERAS_FILES.wrap("_load_state", _visiting(load))
 
 
-def check_files_are_visited(keras: Any) -> None:
+def check_files_are_visited(keras: ModuleType) -> None:
     """Raises for a Keras that walks its files in another way, and so would leave a scaler out."""
     module = sys.modules.get(f"{keras.Model.__module__.partition('.')[0]}.src.saving.saving_lib")
     if not all(hasattr(module, name) for name in ("_save_state", "_load_state")):
@@ -96,12 +98,12 @@ def visit_state_trees(
 ) -> None:
     """Has these called with a Keras 3 model and its tree, after its own methods for that."""
 
-    def get(method: Any, model: Any, args: Any, kwargs: Any) -> Any:
+    def get(method: Any, model: Model, args: Any, kwargs: Any) -> Any:
         tree = method(*args, **kwargs)
         got(model, tree)
         return tree
 
-    def set_(method: Any, model: Any, args: Any, kwargs: Any) -> None:
+    def set_(method: Any, model: Model, args: Any, kwargs: Any) -> None:
         method(*args, **kwargs)
         given(model, _first_argument(args, kwargs, "state_tree"))
 

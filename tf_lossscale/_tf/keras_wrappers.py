@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import tensorflow as tf
@@ -11,6 +12,7 @@ from tf_lossscale._tf import patches
 from tf_lossscale._tf.callers import KERAS_MODULES
 from tf_lossscale._tf.checkpoint_extras import children_being_restored
 from tf_lossscale._tf.optimizers import is_legacy
+from tf_lossscale._types import Config, KerasOptimizer
 
 # What Keras 2's wrapper hangs on the optimizer inside it, for checkpoints.
 _KERAS_2_CHILDREN = ("loss_scale", "base_optimizer")
@@ -28,7 +30,7 @@ def unwrap(wrapper: Any) -> Any:
     return inner
 
 
-def is_wrapper(optimizer: Any) -> bool:
+def is_wrapper(optimizer: object) -> bool:
     """Whether this is a `LossScaleOptimizer` of either Keras, or is derived from one."""
     names = ("LossScaleOptimizer", "BaseLossScaleOptimizer")
     return any(
@@ -37,7 +39,7 @@ def is_wrapper(optimizer: Any) -> bool:
     )
 
 
-def wrapper_class(keras: Any, optimizer: Any) -> dict[str, Any]:
+def wrapper_class(keras: ModuleType, optimizer: KerasOptimizer) -> Config:
     """How a config names the class of Keras's wrapper around this optimizer."""
     if hasattr(optimizer, "scale_loss"):
         name = "LossScaleOptimizer"
@@ -47,7 +49,7 @@ def wrapper_class(keras: Any, optimizer: Any) -> dict[str, Any]:
     return {"module": module, "class_name": name, "registered_name": name}
 
 
-def inner_config(keras: Any, optimizer: Any) -> dict[str, Any]:
+def inner_config(keras: ModuleType, optimizer: KerasOptimizer) -> Config:
     """An optimizer's config, in a form that the `from_config` of Keras's wrapper can read."""
     config, kind = dict(keras.saving.serialize_keras_object(optimizer)), type(optimizer)
     # Keras 2 looks it up in a table that lacks Lion and others, or else by its registered name.
@@ -57,14 +59,14 @@ def inner_config(keras: Any, optimizer: Any) -> dict[str, Any]:
     return config
 
 
-def is_known_to_keras_2(keras: Any, optimizer: Any) -> bool:
+def is_known_to_keras_2(keras: ModuleType, optimizer: KerasOptimizer) -> bool:
     """Whether its wrapper finds this optimizer's class by itself. It imports no module for that."""
     kind = type(optimizer)
     registered = keras.saving.get_registered_name(kind) != kind.__name__
     return registered or kind.__module__.startswith(KERAS_MODULES)
 
 
-def name_of(optimizer: Any) -> str:
+def name_of(optimizer: KerasOptimizer) -> str:
     """An optimizer's name. Keras 2's wrapper has none."""
     return str(vars(optimizer).get("name", vars(optimizer).get("_name", "")))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import record
@@ -35,7 +34,7 @@ def set_control_inputs(op: tf.Operation, inputs: Iterable[tf.Operation]) -> None
     op._add_control_inputs(inputs)
 
 
-def set_attributes(op: tf.Operation, attributes: dict[str, Any]) -> None:
+def set_attributes(op: tf.Operation, attributes: dict[str, tf.compat.v1.AttrValue]) -> None:
     """Sets attributes to `AttrValue`s."""
     for name, value in attributes.items():
         op._set_attr(name, value)
@@ -62,7 +61,7 @@ def copy_op(
     op: tf.Operation,
     kind: str,
     inputs: Sequence[tf.Tensor],
-    attributes: dict[str, Any],
+    attributes: dict[str, tf.compat.v1.AttrValue],
     like: Sequence[tf.Tensor | tf.TensorSpec],
     name: str = "scaled",
 ) -> tf.Operation:

@@ -9,35 +9,38 @@ from typing import Any
 import tensorflow as tf
 
 from tf_lossscale._tf.callers import KERAS_MODULES
+from tf_lossscale._types import Loss, Optimizer, Variable
 
 
-def create_slots(optimizer: Any, variables: Sequence[Any]) -> None:
+def create_slots(optimizer: tf.compat.v1.train.Optimizer, variables: Sequence[Variable]) -> None:
     """Has a `tf.compat.v1` optimizer make its variables now, as its first update would."""
     with tf.init_scope():
         optimizer._create_slots(list(variables))
 
 
-def trained_variables(optimizer: Any) -> list[Any]:
+def trained_variables(optimizer: Any) -> list[Variable]:
     """The variables that a Keras 3 optimizer was built for."""
     return list(optimizer._trainable_variables)
 
 
-def build_legacy_optimizer(optimizer: Any, variables: Sequence[Any]) -> None:
+def build_legacy_optimizer(optimizer: Any, variables: Sequence[Variable]) -> None:
     """Creates the variables of an optimizer from Keras 2's `optimizers.legacy`."""
     optimizer._create_all_weights(variables)
 
 
-def build_method_name(optimizer: Any) -> str:
+def build_method_name(optimizer: Optimizer) -> str:
     """The method in which a Keras optimizer makes its slots."""
     return "_create_all_weights" if is_legacy(optimizer) else "build"
 
 
-def legacy_gradients(optimizer: Any, loss: Any, variables: Any, tape: Any, seed: Any) -> Any:
+def legacy_gradients(
+    optimizer: Any, loss: Loss, variables: Any, tape: tf.GradientTape | None, seed: tf.Tensor | None
+) -> Any:
     """`compute_gradients`, which such an optimizer keeps to itself."""
     return optimizer._compute_gradients(loss, variables, seed, tape=tape)
 
 
-def is_legacy(optimizer: Any) -> bool:
+def is_legacy(optimizer: Optimizer) -> bool:
     """Whether this is from Keras 2's `optimizers.legacy`."""
     return hasattr(type(optimizer), "_create_hypers")
 
@@ -49,7 +52,7 @@ def create_legacy_scalars(optimizer: Any) -> None:
         optimizer._create_hypers()
 
 
-def is_built(optimizer: Any) -> bool:
+def is_built(optimizer: Optimizer) -> bool:
     """False for an optimizer of Keras 3 or Keras 2 that is waiting for a call of `build`."""
     if hasattr(type(optimizer), "_build_index_dict"):
         return bool(getattr(optimizer, "_built", False))

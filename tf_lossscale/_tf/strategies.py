@@ -41,7 +41,7 @@ def default_strategy() -> tf.distribute.Strategy:
     return distribute_lib._get_default_strategy()
 
 
-def strategy_of(variable: Any) -> tf.distribute.Strategy | None:
+def strategy_of(variable: tf.Variable) -> tf.distribute.Strategy | None:
     """The strategy that a variable was made under, which only a mirrored one shows in public."""
     return getattr(variable, "_distribute_strategy", None)
 
@@ -55,12 +55,12 @@ def distributed_container(variable: tf.Variable) -> Any:
     return variable
 
 
-def centrally_stored(variable: Any) -> Any:
+def centrally_stored(variable: tf.Variable) -> Any:
     """The one plain variable behind a variable that replicas share, else `variable`."""
     return variable.get() if isinstance(variable, ps_values.AggregatingVariable) else variable
 
 
-def is_partitioned(variable: Any) -> bool:
+def is_partitioned(variable: tf.Variable) -> bool:
     """Whether a variable is split into shards, which iterating over it gives."""
     return isinstance(variable, variables.PartitionedVariable | sharded_variable.ShardedVariable)
 

@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
 
 from tf_lossscale._tf import patches
 
 
-def is_compiled_function(function: Any) -> bool:
+def is_compiled_function(function: tf.types.experimental.PolymorphicFunction) -> bool:
     """Whether this is a `tf.function` with `jit_compile=True`."""
     return bool(getattr(function, "_jit_compile", False))
 
 
-def clone_function(function: Any, python_function: Callable[..., Any]) -> Any:
+def clone_function(
+    function: tf.types.experimental.PolymorphicFunction, python_function: Callable[..., Any]
+) -> Any:
     """A `tf.function` of `python_function`, with all the options of `function`."""
     return function._clone(python_function)
 
@@ -24,7 +27,7 @@ class _GraphOnly(polymorphic_function.Function):
     _run_functions_eagerly = False
 
 
-def never_eager(function: Any) -> Any:
+def never_eager(function: tf.types.experimental.PolymorphicFunction) -> Any:
     """Makes a `tf.function` of our own ignore `run_functions_eagerly`, and returns it."""
     patches.OWN_GRAPHS.put(function, "__class__", _GraphOnly)
     return function

@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_lossscale._types import Session
 from tf_lossscale.config.checkpoints import CheckpointContents, ForeignState
 from tf_lossscale.rules import LogMax, Rule, Tolerance, rule_name
 from tf_lossscale.scaler import LossScaler
@@ -23,11 +24,18 @@ def import_state(
     checkpoint_path: str | os.PathLike[str],
     *,
     key: str | None = None,
-    session: Any = None,
+    session: Session | None = None,
 ) -> ForeignState:
     """Takes over the scale and the counter from another scaler's TensorFlow checkpoint.
 
     It reads the wrappers of Keras 3, Keras 2 and `tf.compat.v1`, and OpenSeq2Seq's two rules.
+
+    >>> theirs = tf.train.Checkpoint(dynamic_scale=tf.Variable(256.0), step_counter=tf.Variable(7))
+    >>> scaler = tfls.LossScaler()
+    >>> tfls.import_state(scaler, theirs.write("old")).writer
+    'Keras 3'
+    >>> float(scaler.loss_scale)
+    256.0
 
     Args:
         scaler: The scaler to set. The scale is clamped to its rule's bounds.
@@ -72,7 +80,7 @@ def import_state(
     return state
 
 
-def take_over(scaler: LossScaler, state: ForeignState, session: Any = None) -> None:
+def take_over(scaler: LossScaler, state: ForeignState, session: Session | None = None) -> None:
     """Sets the scale and those of the rule's fields that mean the same. The others start afresh."""
     rule = scaler.rule
     fields = _initial_fields(rule)

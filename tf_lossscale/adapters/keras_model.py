@@ -11,6 +11,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import tensorflow as tf
@@ -18,6 +19,7 @@ import tensorflow as tf
 from tf_lossscale._tf import patches
 from tf_lossscale._tf.keras_models import is_compiled
 from tf_lossscale._tf.keras_saving import check_files_are_visited
+from tf_lossscale._types import Listing, Model
 from tf_lossscale.adapters.files.loading import saved_scaler
 from tf_lossscale.adapters.files.note import FLAGS, reading
 from tf_lossscale.adapters.files.writing import ModelFiles
@@ -25,6 +27,7 @@ from tf_lossscale.adapters.importing import take_over_if_usable
 from tf_lossscale.adapters.keras_wrapper import choose_rule
 from tf_lossscale.adapters.model import optimizers
 from tf_lossscale.adapters.model.step import ScaledStep
+from tf_lossscale.config import RuleLike
 from tf_lossscale.diagnosis.program import MODEL_AUTOCAST, MODEL_SCALER
 from tf_lossscale.graph_rewrite.rewriter import check_autocast
 from tf_lossscale.rules import Backoff
@@ -36,6 +39,14 @@ DOC = """Adds loss scaling to a compiled model, in place, and returns its `LossS
     `fit` and `train_on_batch` then run the model's `train_step` through `tf_lossscale.rewrite`.
     A bad batch leaves the model as it was, a stall raises `StalledError`, and the model's files
     hold the scaler. Compiling again keeps all this.
+
+    >>> dense = keras.layers.Dense(1, dtype="mixed_float16")
+    >>> model = keras.Sequential([keras.Input((1,)), dense])
+    >>> model.compile("sgd", "mse")
+    >>> scaler = rewrite_model(model, tfls.Backoff(initial_scale=1024))
+    >>> x = tf.constant([[1.0], [float("nan")]])
+    >>> model.fit(x, x, batch_size=1, verbose=0).history["skipped_steps"]
+    [1]
 
     Args:
         model: A compiled Keras model, built or not. Keras's own wrapper is taken off.
@@ -52,7 +63,9 @@ _EAGER = (
 )
 
 
-def rewrite_model(keras: Any, logs_type: type, model: Any, rule: Any, options: Any) -> LossScaler:
+def rewrite_model(
+    keras: ModuleType, logs_type: type, model: Model, rule: RuleLike, options: Any
+) -> LossScaler:
     """See `DOC`. All that can be refused is checked before the model is changed."""
     _check(keras, model)
     note, values = saved_scaler(model)
@@ -84,7 +97,7 @@ def rewrite_model(keras: Any, logs_type: type, model: Any, rule: Any, options: A
     return scaler
 
 
-def _check(keras: Any, model: Any) -> None:
+def _check(keras: ModuleType, model: Model) -> None:
     if not isinstance(model, keras.Model):
         kind = type(model)
         raise TypeError(
@@ -109,13 +122,13 @@ def _check(keras: Any, model: Any) -> None:
     check_files_are_visited(keras)
 
 
-def _rule_of(wrapper: Any) -> Any:
+def _rule_of(wrapper: Any) -> RuleLike:
     """The rule that the settings of Keras's wrapper ask for. Its defaults are `Backoff()`."""
     dynamic = getattr(wrapper, "dynamic", True)
     return choose_rule(None, dynamic, wrapper.initial_scale, wrapper.dynamic_growth_steps)
 
 
-def _chosen_rule(wrappers: list[Any]) -> Any:
+def _chosen_rule(wrappers: list[Any]) -> RuleLike:
     """The first rule that is not the default, which `compile` gives even an unused optimizer."""
     chosen = [rule for rule in map(_rule_of, wrappers) if rule != Backoff()]
     if any(rule != chosen[0] for rule in chosen):
@@ -143,11 +156,11 @@ class _ScaledModel:
 
     def __init__(
         self,
-        keras: Any,
+        keras: ModuleType,
         logs_type: type,
-        model: Any,
+        model: Model,
         scaler: LossScaler,
-        protect: Any,
+        protect: Listing,
         for_rewrite: dict[str, Any],
     ) -> None:
         self._keras, self._logs_type, self._model = keras, logs_type, model

@@ -12,9 +12,11 @@ import tensorflow as tf
 
 from tf_lossscale._tf.callers import model_at_work
 from tf_lossscale._tf.optimizers import is_built, is_legacy
+from tf_lossscale._types import Config, KerasOptimizer, Listing, Store, TensorLike, Variable
 from tf_lossscale.adapters.files import entries
 from tf_lossscale.adapters.model.wrapped_step import look_for_models
 from tf_lossscale.adapters.wrapper.wrapping import Wrapping
+from tf_lossscale.config import RuleLike
 from tf_lossscale.rules import Backoff, Static
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step import engines, optimizers, servers
@@ -33,7 +35,9 @@ _UNSET = {
 }
 
 
-def choose_rule(rule: Any, dynamic: bool, initial_scale: Any, growth_steps: Any) -> Any:
+def choose_rule(
+    rule: RuleLike, dynamic: bool, initial_scale: float | None, growth_steps: int | None
+) -> RuleLike:
     """The rule that `rule`, or else the built-in wrapper's arguments, ask for."""
     if rule is not None:
         if not dynamic or initial_scale is not None or growth_steps is not None:
@@ -46,13 +50,13 @@ def choose_rule(rule: Any, dynamic: bool, initial_scale: Any, growth_steps: Any)
         if initial_scale is None or growth_steps is not None:
             raise ValueError("dynamic=False needs initial_scale, and no dynamic_growth_steps.")
         return Static(scale=initial_scale)
-    settings = {"initial_scale": initial_scale, "growth_interval": growth_steps}
+    settings: Config = {"initial_scale": initial_scale, "growth_interval": growth_steps}
     if initial_scale is not None and initial_scale < 1:
         settings["min_scale"] = initial_scale
     return Backoff(**{name: value for name, value in settings.items() if value is not None})
 
 
-def _rule_of_v1_config(loss_scale: dict[str, Any]) -> Any:
+def _rule_of_v1_config(loss_scale: Config) -> RuleLike:
     """The rule for a `LossScale`, which Keras's wrapper had in its config up to TensorFlow 2.3."""
     kind, settings = loss_scale["class_name"], loss_scale["config"]
     if kind == "FixedLossScale":
@@ -73,7 +77,7 @@ class _Serialized(dict[str, Any]):
     Horovod copies an optimizer through its config, and Keras cannot rebuild a lambda from one.
     """
 
-    def __init__(self, config: dict[str, Any], original: Any) -> None:
+    def __init__(self, config: Config, original: Any) -> None:
         super().__init__(config)
         self.original = original
 
@@ -103,13 +107,13 @@ class KerasWrapper:
 
     def __init__(
         self,
-        inner_optimizer: Any,
-        rule: Any = None,
+        inner_optimizer: KerasOptimizer,
+        rule: RuleLike = None,
         *,
         dynamic: bool = True,
         initial_scale: float | None = None,
         dynamic_growth_steps: int | None = None,
-        protect: Any = (),
+        protect: Listing = (),
         name: str | None = None,
         **options: Any,
     ) -> None:
@@ -135,7 +139,8 @@ class KerasWrapper:
         rule = choose_rule(rule, dynamic, initial_scale, dynamic_growth_steps)
         scaler = LossScaler(rule, name=name and re.sub(r"\W|^(?=\d)", "_", name), **options)
         engines.refuse_scaled_sums(inner_optimizer, scaler.rule)
-        self._tfls_inner, self._tfls_standard = inner_optimizer, standard
+        self._tfls_inner: Any = inner_optimizer
+        self._tfls_standard = standard
         self._tfls_name = name
         self._tfls_model: Any = None
         self._tfls_wrapping = Wrapping(scaler, protect, *self._calls)
@@ -194,12 +199,12 @@ class KerasWrapper:
         return self._tfls_name or "loss_scale_optimizer"
 
     @property
-    def learning_rate(self) -> Any:
+    def learning_rate(self) -> TensorLike:
         """The inner optimizer's."""
         return self._tfls_inner.learning_rate
 
     @property
-    def iterations(self) -> Any:
+    def iterations(self) -> Variable:
         """The inner optimizer's, which counts applied steps only."""
         return self._tfls_inner.iterations
 
@@ -228,7 +233,7 @@ class KerasWrapper:
         """Begins an eager step here, and not where its tape is opened, as far as `protect` goes."""
         self.scaler._protection.take()
 
-    def build(self, var_list: Sequence[Any]) -> None:
+    def build(self, var_list: Sequence[Variable]) -> None:
         """Creates the inner optimizer's slots."""
         if is_legacy(self._tfls_inner) or not is_built(self._tfls_inner):
             self._tfls_standard.build(var_list)
@@ -237,12 +242,12 @@ class KerasWrapper:
         """As on the inner optimizer."""
         self._tfls_inner.exclude_from_weight_decay(*args, **kwargs)
 
-    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """As on the inner optimizer. `fit` ends with this, so it also warns of a stall."""
         self._tfls_standard.finalize_variable_values(var_list)
         self.scaler._alarm.check()
 
-    def set_weights(self, weights: Sequence[Any]) -> None:
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         """Sets `variables`: the inner optimizer's, and then the scaler's if they are given."""
         count, names = len(self._tfls_standard.variables), list(self.scaler.state.by_name)
         if len(weights) not in (count, count + len(names)):
@@ -253,11 +258,11 @@ class KerasWrapper:
         self._tfls_inner.set_weights(weights[:count])
         self.scaler.state.load(dict(zip(names, map(np.asarray, weights[count:]), strict=False)))
 
-    def save_own_variables(self, store: Any) -> None:
+    def save_own_variables(self, store: Store) -> None:
         """Writes the state to a Keras file."""
         entries.save(self._tfls_wrapping, self._tfls_inner, self._tfls_standard, store)
 
-    def load_own_variables(self, store: Any) -> None:
+    def load_own_variables(self, store: Store) -> None:
         """Reads the state from a Keras file, which may be from before scaling was added."""
         entries.load(self._tfls_wrapping, self._tfls_inner, self._tfls_standard, store)
 
@@ -270,7 +275,7 @@ class KerasWrapper:
     def _added_children(self) -> dict[str, Any]:
         return self._tfls_wrapping.children
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         """The arguments, with `protect` as positions among the model's variables."""
         keras = self._keras
         model = model_at_work(keras.Model)
@@ -289,7 +294,7 @@ class KerasWrapper:
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+    def from_config(cls, config: Config, custom_objects: dict[str, object] | None = None) -> Any:
         """The inverse of `get_config`. It also takes the built-in wrapper's config."""
         keras, config = cls._keras, dict(config)
         entries.refuse_path_as_rule(config)

@@ -78,7 +78,7 @@ def _read(path: str) -> Any:
     return meta
 
 
-def _write(meta: Any, path: Path) -> None:
+def _write(meta: tf.compat.v1.MetaGraphDef, path: Path) -> None:
     as_text = path.suffix in (".pbtxt", ".txt")
     data = text_format.MessageToString(meta).encode() if as_text else meta.SerializeToString()
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
@@ -125,13 +125,15 @@ def _extend_initializers(graph: tf.Graph, old: list[Any], added: list[tf.Operati
             add_control_inputs(op, added)
 
 
-def _saved_names(graph: tf.Graph, saver_def: Any) -> set[str]:
+def _saved_names(graph: tf.Graph, saver_def: tf.compat.v1.train.SaverDef) -> set[str]:
     reads = ancestors([graph.as_graph_element(saver_def.restore_op_name)])
     names = (tf.get_static_value(op.inputs[1]) for op in reads if op.type == "RestoreV2")
     return {name.decode() for some in names for name in some}
 
 
-def _replace_saver(graph: tf.Graph, saver_def: Any, initializers: list[tf.Operation]) -> None:
+def _replace_saver(
+    graph: tf.Graph, saver_def: tf.compat.v1.train.SaverDef, initializers: list[tf.Operation]
+) -> None:
     """Makes `saver_def` that of a saver which has the scaler too, and keeps the old restore."""
     restore = tf.group(graph.as_graph_element(saver_def.restore_op_name), *initializers)
     graph.add_to_collection(RESTORE_OLD, restore)
@@ -153,7 +155,7 @@ def _replace_saver(graph: tf.Graph, saver_def: Any, initializers: list[tf.Operat
     saver_def.CopyFrom(saver.saver_def)
 
 
-def _swap_names(graph_def: Any, first: str, second: str) -> None:
+def _swap_names(graph_def: tf.compat.v1.GraphDef, first: str, second: str) -> None:
     """Exchanges two ops' names, so that code which fetches the train op by name gets the new."""
     other = {first: second, second: first}
     for node in graph_def.node:

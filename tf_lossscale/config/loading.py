@@ -30,6 +30,13 @@ def preset_names() -> list[str]:
 def load_rule(name_or_path: str | os.PathLike[str], dialect: str | None = None) -> Rule:
     """Returns a preset, a registered rule with its defaults, or the rule in a file.
 
+    >>> tfls.load_rule("backoff") == tfls.Backoff()
+    True
+    >>> import pathlib
+    >>> _ = pathlib.Path("ds.json").write_text('{"fp16": {"enabled": true, "loss_scale": 64}}')
+    >>> tfls.load_rule("ds.json")
+    Static(scale=64.0)
+
     Args:
         name_or_path: A name, in any letter case, or the path of a TOML, JSON or YAML file.
             A name wins over a file that is called the same.

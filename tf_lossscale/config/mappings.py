@@ -14,6 +14,11 @@ from tf_lossscale.rules.base import registered_rules
 def rule_from_config(mapping: Mapping[str, Any], dialect: str | None = None) -> Rule:
     """Builds a rule from plain values: the inverse of `rule.to_config()`.
 
+    >>> tfls.rule_from_config({"rule": "static", "scale": 128})
+    Static(scale=128.0)
+    >>> tfls.rule_from_config({"init_scale": 1024}, dialect="torch").initial_scale
+    1024.0
+
     Args:
         mapping: `rule`, a rule's name, and its settings; or another system's keys.
         dialect: The system whose keys these are. The mapping may name it instead,

@@ -40,6 +40,16 @@ def diagnose(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Diagnosi
     It runs `step(*args, **kwargs)` beside a float32 twin, on copies of the variables, and so
     changes nothing.
 
+    >>> weight = tf.Variable(300.0)
+    >>> def step():
+    ...     with tf.GradientTape() as tape:
+    ...         loss = tf.square(tf.cast(weight, tf.float16))
+    ...     weight.assign_sub(tape.gradient(loss, weight))
+    ...     return loss
+    >>> finding = tfls.diagnose(step).findings[0]
+    >>> finding.kind, finding.op
+    ('overflow', 'Square')
+
     Args:
         step: A plain function, a `tf.function`, a rewritten step or a Keras model's
             `train_step`. It is judged at its own loss scale, or at 1 if it has none.

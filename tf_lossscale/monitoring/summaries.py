@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import tensorflow as tf
 
+from tf_lossscale._types import Session
 from tf_lossscale.report import fetch
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step.records import names_of
@@ -14,7 +14,7 @@ from tf_lossscale.step.skipping import EARLIER_GRADIENT
 
 
 def summary_values(
-    scaler: LossScaler, *, per_variable: bool = False, session: Any = None
+    scaler: LossScaler, *, per_variable: bool = False, session: Session | None = None
 ) -> dict[str, float]:
     """The scalars to plot, by tag.
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any
 
+from tf_lossscale._types import Session
 from tf_lossscale.report import fetch
 from tf_lossscale.scaler import LossScaler
 
@@ -16,6 +16,14 @@ class TraceWriter:
     """Appends a scaler's latest step to a CSV file, each time `write` is called.
 
     An existing trace is continued, so a resumed run loses nothing; any other file is refused.
+
+    >>> from tf_lossscale.replay import read_trace
+    >>> scaler, writer = tfls.LossScaler(), tfls.TraceWriter("trace.csv")
+    >>> for amax in (0.5, 0.25):
+    ...     _ = scaler.update(tfls.GradientStats.from_amax(amax))
+    ...     writer.write(scaler)
+    >>> read_trace("trace.csv").amax.tolist()
+    [0.5, 0.25]
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -34,7 +42,7 @@ class TraceWriter:
                     f"{_HEADER.decode().strip()!r}. Choose another path."
                 )
 
-    def write(self, scaler: LossScaler, session: Any = None) -> None:
+    def write(self, scaler: LossScaler, session: Session | None = None) -> None:
         """Adds a row for the latest step, unless it has one. Call it outside `tf.function`."""
         values = fetch(scaler, session)
         step = int(values["steps"])

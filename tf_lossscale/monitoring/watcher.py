@@ -7,6 +7,7 @@ import logging
 import os
 from typing import Any
 
+from tf_lossscale._types import Session
 from tf_lossscale.monitoring.evidence import Witness, check_evidence_dir
 from tf_lossscale.monitoring.trace import TraceWriter
 from tf_lossscale.report import Report
@@ -62,7 +63,7 @@ class Watching:
         self._per_variable = per_variable
         self._evidence_dir = check_evidence_dir(evidence_dir)
 
-    def _watch(self, scaler: LossScaler, session: Any = None) -> Watcher:
+    def _watch(self, scaler: LossScaler, session: Session | None = None) -> Watcher:
         trace = None if self._trace is None else TraceWriter(self._trace)
         return Watcher(scaler, self._on_stall, self._every_n_steps, trace, session)
 
@@ -76,7 +77,7 @@ class Watcher:
         on_stall: str,
         every_n_steps: int,
         trace: TraceWriter | None,
-        session: Any,
+        session: Session | None,
     ) -> None:
         self.scaler = scaler
         self._on_stall, self._every_n_steps, self._trace = on_stall, every_n_steps, trace
@@ -85,7 +86,7 @@ class Watcher:
         self._warned = False
         scaler._alarm.leave_to_monitor(self.latest)
 
-    def after_step(self, session: Any = None) -> Report:
+    def after_step(self, session: Session | None = None) -> Report:
         """Reads the scaler. A stall is left to `act_on_stall`, so that records come first."""
         before, report = self.latest, self.scaler.report(session)
         self.latest = report

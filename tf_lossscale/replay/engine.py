@@ -41,7 +41,13 @@ class Replay:
 
 
 def replay(rule: RuleLike, trace: Trace) -> Replay:
-    """Returns what `rule` would have done. A step overflows when float16 cannot hold it."""
+    """Returns what `rule` would have done. A step overflows when float16 cannot hold it.
+
+    >>> from tf_lossscale.replay import Trace, replay
+    >>> result = replay(tfls.Backoff(initial_scale=1024), Trace(amax=[1.0, 100.0, 100.0]))
+    >>> result.scale.tolist(), result.skipped.tolist()
+    ([1024.0, 1024.0, 512.0], [False, True, False])
+    """
     amax, largest = trace.filled_in()
     amax = np.minimum(amax, LARGEST_SCALE).astype(np.float32)
     rule = as_rule(rule)

@@ -43,7 +43,7 @@ class AdaptiveState(NamedTuple):
 
 @register_rule("adaptive")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Adaptive(BoundedRule):
+class Adaptive(BoundedRule[AdaptiveState]):
     """Keeps the recent peak of amax just below float16's limit, in powers of two.
 
     After a clean step,
@@ -68,6 +68,13 @@ class Adaptive(BoundedRule):
     The headroom shrinks by a bit in 8,192 clean steps, to the 0.75 that it starts at.
 
     The constants and the state may change between releases.
+
+    >>> rule = tfls.Adaptive()
+    >>> state = rule.initial_state()
+    >>> for _ in range(10):
+    ...     state = rule.on_finite(state, amax=tf.constant(8.0))
+    >>> float(state.scale)
+    4096.0
     """
 
     initial_scale: float = 1.0

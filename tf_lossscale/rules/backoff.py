@@ -22,13 +22,22 @@ class BackoffState(NamedTuple):
 
 @register_rule("backoff")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Backoff(BoundedRule):
+class Backoff(BoundedRule[BackoffState]):
     """Shrinks on overflow, and grows after a run of clean steps.
 
     The scale is multiplied by `growth_factor` on the `growth_interval`-th clean step
     in a row. An overflow clears that count and uses one of `hysteresis` credits; with
     none left, the scale is multiplied by `backoff_factor`. Credits refill on growth,
     or on every clean step with `consecutive_hysteresis`.
+
+    >>> rule = tfls.Backoff(initial_scale=1024, growth_interval=2)
+    >>> state = rule.on_overflow(rule.initial_state())
+    >>> float(state.scale)
+    512.0
+    >>> for _ in range(2):
+    ...     state = rule.on_finite(state, amax=tf.constant(0.1))
+    >>> float(state.scale)
+    1024.0
     """
 
     initial_scale: float = 2.0**15

@@ -6,15 +6,18 @@ import inspect
 import re
 import types
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, overload
+from typing import Any, Generic, TypeVar, overload
 
 import tensorflow as tf
 
 from tf_lossscale.rules import arithmetic, checks
 
+#: A rule's own named tuple.
+State = TypeVar("State")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Rule(abc.ABC):
+class Rule(abc.ABC, Generic[State]):
     """How the loss scale moves from one step to the next.
 
     A rule is a frozen dataclass of settings with three pure methods. Its state is a
@@ -43,15 +46,15 @@ class Rule(abc.ABC):
         return super().__new__(cls)
 
     @abc.abstractmethod
-    def initial_state(self) -> Any:
+    def initial_state(self) -> State:
         """Returns the state before the first step."""
 
     @abc.abstractmethod
-    def on_finite(self, state: Any, amax: tf.Tensor) -> Any:
+    def on_finite(self, state: State, amax: tf.Tensor) -> State:
         """Returns the state after a clean step whose largest unscaled gradient was `amax`."""
 
     @abc.abstractmethod
-    def on_overflow(self, state: Any) -> Any:
+    def on_overflow(self, state: State) -> State:
         """Returns the state after a step with an inf or a NaN among its gradients."""
 
     @property
@@ -70,7 +73,7 @@ class Rule(abc.ABC):
             object.__setattr__(self, name, check(name, getattr(self, name)))
 
 
-class BoundedRule(Rule):
+class BoundedRule(Rule[State]):
     """A rule whose scale starts at `initial_scale` and stays between two settings."""
 
     initial_scale: float
@@ -107,6 +110,14 @@ def register_rule(target: Any, /) -> Any:
 
     `@register_rule("my_rule")` gives the name; a bare `@register_rule` takes the
     class's own, in snake case.
+
+    >>> import dataclasses
+    >>> @tfls.register_rule
+    ... @dataclasses.dataclass(frozen=True, kw_only=True)
+    ... class SlowBackoff(tfls.Backoff):
+    ...     growth_interval: int = 10_000
+    >>> tfls.load_rule("slow_backoff").growth_interval
+    10000
     """
     if isinstance(target, str):
         return lambda cls: _register(cls, target)

@@ -16,7 +16,7 @@ class FixedState(NamedTuple):
     scale: tf.Tensor
 
 
-class _Fixed(Rule):
+class _Fixed(Rule[FixedState]):
     """A rule whose two bounds are equal."""
 
     def initial_state(self) -> FixedState:
@@ -35,7 +35,11 @@ class _Fixed(Rule):
 @register_rule("identity")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Identity(_Fixed):
-    """The scale is 1, and no multiplication is emitted. This suits bfloat16."""
+    """The scale is 1, and no multiplication is emitted. This suits bfloat16.
+
+    >>> float(tfls.LossScaler(tfls.Identity()).loss_scale)
+    1.0
+    """
 
     @property
     def bounds(self) -> tuple[float, float]:
@@ -46,7 +50,12 @@ class Identity(_Fixed):
 @register_rule("static")
 @dataclasses.dataclass(frozen=True)
 class Static(_Fixed):
-    """The scale is always `scale`."""
+    """The scale is always `scale`.
+
+    >>> rule = tfls.Static(128)
+    >>> float(rule.on_overflow(rule.initial_state()).scale)
+    128.0
+    """
 
     scale: float = 2.0**15
 

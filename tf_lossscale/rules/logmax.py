@@ -43,7 +43,7 @@ class LogMaxState(NamedTuple):
 
 @register_rule("log_max")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LogMax(BoundedRule):
+class LogMax(BoundedRule[LogMaxState]):
     """Takes amax to be log-normal, and picks the scale for a chosen chance of overflow.
 
     Each clean step gives a sample x = log2(amax), unless amax is 0. Bias-corrected
@@ -59,6 +59,11 @@ class LogMax(BoundedRule):
 
     With `legacy_overflow`, as in OpenSeq2Seq, an overflow gives the sample
     2 ** log_max instead, and the formula has 16 in place of `log_max`.
+
+    >>> rule = tfls.LogMax(log_max=14)
+    >>> state = rule.on_finite(rule.initial_state(), amax=tf.constant(8.0))
+    >>> round(float(state.scale))  # One sample has no deviation.
+    2048
     """
 
     initial_scale: float = 1.0

@@ -22,13 +22,18 @@ class StepCountingState(NamedTuple):
 
 @register_rule("step_counting")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class StepCounting(BoundedRule):
+class StepCounting(BoundedRule[StepCountingState]):
     """Moves the scale after a run of good steps, or a run of bad ones.
 
     Each kind of step clears the other's count. The scale is multiplied by
     `growth_factor` on the `growth_interval`-th good step, and by `backoff_factor` on
     the `backoff_interval`-th bad one. That count is then cleared, even when a bound
     kept the scale from moving.
+
+    >>> rule = tfls.StepCounting(initial_scale=1000, backoff_interval=2)
+    >>> once = rule.on_overflow(rule.initial_state())
+    >>> float(once.scale), float(rule.on_overflow(once).scale)
+    (1000.0, 800.0)
     """
 
     initial_scale: float = 2.0**15

@@ -28,7 +28,7 @@ class ToleranceState(NamedTuple):
 
 @register_rule("tolerance")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Tolerance(BoundedRule):
+class Tolerance(BoundedRule[ToleranceState]):
     """Shrinks only when overflows make up a given share of the recent steps.
 
     On a clean step t, when `growth_interval` divides t - last_overflow, the scale
@@ -38,6 +38,13 @@ class Tolerance(BoundedRule):
     count / (t - last_rescale) >= `tolerance`, the scale shrinks, last_rescale = t and
     the count is cleared. If the scale is then at or below `abort_scale`, the earlier
     one is put back and the scaler stalls.
+
+    >>> rule = tfls.Tolerance(initial_scale=1024, tolerance=0.5)
+    >>> state = rule.on_finite(rule.initial_state(), amax=tf.constant(0.1))
+    >>> state = rule.on_finite(state, amax=tf.constant(0.1))
+    >>> once = rule.on_overflow(state)  # One step in three, and then two in four.
+    >>> float(once.scale), float(rule.on_overflow(once).scale)
+    (1024.0, 512.0)
     """
 
     initial_scale: float = 2.0**15

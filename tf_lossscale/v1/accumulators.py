@@ -18,6 +18,7 @@ from tf_lossscale._tf.control_flow import in_v1_loop
 from tf_lossscale._tf.handles import handle_of
 from tf_lossscale._tf.ops import add_control_inputs, set_control_inputs, set_input
 from tf_lossscale._tf.writes import written_by
+from tf_lossscale._types import Gradient, Variable
 from tf_lossscale.adapters.wrapper.wrapping import Wrapping
 from tf_lossscale.step import skipping
 from tf_lossscale.step.graphs import ancestors
@@ -36,7 +37,7 @@ def _slot(push: tf.Operation) -> int:
     return 3 if push.type.startswith("Sparse") else 2
 
 
-def pushed(grad: Any) -> tf.Tensor | None:
+def pushed(grad: Gradient) -> tf.Tensor | None:
     """What this worker adds to a gradient that comes out of an accumulator; else `None`."""
     values = values_of(grad)
     if not (tf.is_symbolic_tensor(values) and values.op.type.endswith(_TAKE)):
@@ -66,7 +67,11 @@ class Accumulators:
         return list({id(count): count for count in counts if count is not None}.values())
 
     def skip_unless(
-        self, applied: tf.Tensor, update: tf.Operation, global_step: Any, on_overflow: str
+        self,
+        applied: tf.Tensor,
+        update: tf.Operation,
+        global_step: tf.Variable | None,
+        on_overflow: str,
     ) -> None:
         """Keeps a skipped step out. `update` is the chief's, and advances `global_step`."""
         self._push_zeros_unless(applied)
@@ -79,7 +84,7 @@ class Accumulators:
             set_input(push, _slot(push), grad)
 
     def _pass_over_empty_rounds(
-        self, applied: tf.Tensor, update: tf.Operation, global_step: Any
+        self, applied: tf.Tensor, update: tf.Operation, global_step: tf.Variable | None
     ) -> None:
         """Has the chief's `update` write nothing but `global_step` when all its workers skipped."""
         first, vote = self.pushes[0], tf.cast(applied, tf.float32)
@@ -102,7 +107,11 @@ class Accumulators:
 
 
 def skip_under_wrapper(
-    wrapping: Wrapping, grads: list[Any], variables: list[Any], built: Any, global_step: Any
+    wrapping: Wrapping,
+    grads: list[Gradient],
+    variables: list[Variable],
+    built: tf.Operation | tf.Tensor,
+    global_step: tf.Variable | None,
 ) -> None:
     """Adds the verdict on a worker's `grads` to what a `SyncReplicasOptimizer` has `built`."""
     built = getattr(built, "op", built)

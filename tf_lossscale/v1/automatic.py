@@ -1,11 +1,14 @@
 """OpenSeq2Seq's loss scaler interface."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
 
+from tf_lossscale._types import GradientAndVariable, TensorLike
 from tf_lossscale.config import rule_from_config
 from tf_lossscale.config.settings import choose
 from tf_lossscale.gradients.measure import check_gradients
@@ -42,7 +45,7 @@ class AutomaticLossScaler(tf.Module):
         """The current scale, a float32 scalar."""
         return self.scaler.loss_scale
 
-    def update_op(self, has_nan: Any, amax: Any) -> tf.Tensor:
+    def update_op(self, has_nan: TensorLike, amax: TensorLike) -> tf.Tensor:
         """Moves the scale, given what `check_grads` found in the *unscaled* gradients.
 
         Returns the number of updates so far, this one included.
@@ -52,7 +55,7 @@ class AutomaticLossScaler(tf.Module):
             return tf.identity(self.scaler.steps)
 
     @staticmethod
-    def check_grads(grads_and_vars: Iterable[tuple[Any, Any]]) -> tuple[tf.Tensor, tf.Tensor]:
+    def check_grads(grads_and_vars: Iterable[GradientAndVariable]) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns whether any gradient holds a NaN, and the largest magnitude in float32."""
         stats = check_gradients([grad for grad, _ in grads_and_vars])
         return stats.has_nan, stats.amax

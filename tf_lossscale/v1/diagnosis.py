@@ -14,6 +14,7 @@ from tf_lossscale._tf.estimators import warm_start_settings
 from tf_lossscale._tf.handles import handle_of
 from tf_lossscale._tf.noting import Noted, noting
 from tf_lossscale._tf.sessions import asks_for_half_precision
+from tf_lossscale._types import Session
 from tf_lossscale.diagnosis.api import diagnose_program
 from tf_lossscale.diagnosis.narrowed import Narrowing
 from tf_lossscale.diagnosis.program import Given, Program, cannot_diagnose, named_leaves
@@ -27,7 +28,7 @@ _v1 = tf.compat.v1
 _NO_CHECKPOINT = "The Estimator has no checkpoint, so its variables have their first values."
 
 
-def diagnose(estimator: Any, input_fn: Callable[..., Any]) -> Diagnosis:
+def diagnose(estimator: tf.estimator.Estimator, input_fn: Callable[..., Any]) -> Diagnosis:
     """`tfls.diagnose` for an Estimator's latest checkpoint and the first batch of `input_fn`.
 
     It runs none of the Estimator's hooks, and writes nothing to its directory.
@@ -75,7 +76,7 @@ def named_tensors(batch: Mapping[str, Any]) -> list[tuple[str, tf.Tensor]]:
 
 
 def program_in(
-    session: Any,
+    session: Session,
     body: Body,
     noted: Noted,
     library: Narrowing,
@@ -111,7 +112,9 @@ def _as_resource(create: Callable[..., Any], **options: Any) -> Any:
     return create(**{**options, "use_resource": True})
 
 
-def _batch(estimator: Any, input_fn: Callable[..., Any]) -> tuple[Any, Any, tf.Operation]:
+def _batch(
+    estimator: tf.estimator.Estimator, input_fn: Callable[..., Any]
+) -> tuple[Any, Any, tf.Operation]:
     """The features, the labels, and the op that starts their dataset."""
     offered = {"mode": "train", "params": estimator.params, "config": estimator.config}
     taken = inspect.signature(input_fn).parameters
@@ -123,7 +126,7 @@ def _batch(estimator: Any, input_fn: Callable[..., Any]) -> tuple[Any, Any, tf.O
     return features, labels, start
 
 
-def _first_batch(session: Any, tensors: dict[Any, tf.Tensor]) -> dict[Any, Any]:
+def _first_batch(session: Session, tensors: dict[Any, tf.Tensor]) -> dict[Any, Any]:
     try:
         return dict(session.run(tensors))
     except tf.errors.OutOfRangeError as error:
@@ -134,5 +137,5 @@ class _RunsFirst(tf.compat.v1.train.SessionRunHook):
     def __init__(self, op: tf.Operation) -> None:
         self._op = op
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: Session, coord: tf.train.Coordinator) -> None:
         session.run(self._op)

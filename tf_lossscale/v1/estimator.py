@@ -12,8 +12,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_lossscale._types import Listing
 from tf_lossscale.adapters.model.estimators import in_place_of_keras_wrapper
-from tf_lossscale.config import as_rule
+from tf_lossscale.config import RuleLike, as_rule
 from tf_lossscale.graph_rewrite.rewriter import advanced_variables, check_autocast
 from tf_lossscale.precision.advice import ALL_WIDE, explaining_mixed_types
 from tf_lossscale.scaler import LossScaler, check_options
@@ -39,10 +40,10 @@ class _Built:
 
 def rewrite_model_fn(
     model_fn: Callable[..., Any],
-    rule: Any = None,
+    rule: RuleLike = None,
     *,
-    protect: Any = (),
-    advance: Any = (),
+    protect: Listing = (),
+    advance: Listing = (),
     autocast: bool = False,
     **options: Any,
 ) -> Callable[..., Any]:
@@ -50,6 +51,16 @@ def rewrite_model_fn(
 
     Training gets a `LossScaleHook`, unless the user passes one. In place of a non-finite loss it
     reports the last finite one, so that `patience` decides when to stop, not `NanTensorHook`.
+
+    >>> def model_fn(features, mode):
+    ...     weight = tf.Variable(1.0, name="weight")
+    ...     loss = tf.cast(tf.square(tf.cast(weight * features, tf.float16)), tf.float32)
+    ...     optimizer = tf.compat.v1.train.GradientDescentOptimizer(0.25)
+    ...     train_op = optimizer.minimize(loss, tf.compat.v1.train.get_global_step())
+    ...     return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
+    >>> estimator = tf.estimator.Estimator(tfls.v1.rewrite_model_fn(model_fn, 1024), "model")
+    >>> float(estimator.train(lambda: tf.constant(1.0), steps=1).get_variable_value("weight"))
+    0.5
 
     Args:
         model_fn: A custom one, or a canned Estimator's `model_fn` attribute.

@@ -19,12 +19,12 @@ from tf_lossscale.step.replicas import copies_of, own_copy
 class StepCounter:
     """Learns from an optimizer's update whether it advances `global_step`, and does the same."""
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: tf.compat.v1.train.Optimizer) -> None:
         stock = type(optimizer).apply_gradients is tf.compat.v1.train.Optimizer.apply_gradients
         self._stock = stock
         self._advances: bool | None = True if stock else None
 
-    def watching(self, update: Callable[[], Any], global_step: Any) -> Any:
+    def watching(self, update: Callable[[], Any], global_step: tf.Variable | None) -> Any:
         """Calls `update`, and notes whether it writes `global_step`."""
         if self._stock or global_step is None:
             return update()
@@ -41,7 +41,7 @@ class StepCounter:
         self._advances = any(written is handle for op in made for written in written_by(op))
         return result
 
-    def after_skip(self, update: Callable[[], Any], global_step: Any) -> Any:
+    def after_skip(self, update: Callable[[], Any], global_step: tf.Variable | None) -> Any:
         """Stands in for `update`, which did not run. Returns the op, if there is one."""
         if global_step is None:
             return None
@@ -52,7 +52,7 @@ class StepCounter:
             return own_copy(global_step).assign_add(1)
         return None
 
-    def _find_out(self, update: Callable[[], Any], global_step: Any) -> None:
+    def _find_out(self, update: Callable[[], Any], global_step: tf.Variable | None) -> None:
         """An eager run may skip its first step. A trace tells what the update would have done."""
 
         def trace() -> None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
 
 import tensorflow as tf
 
 from tf_lossscale._tf.sessions import rewrites_to_half_precision
+from tf_lossscale._types import Session
 from tf_lossscale.monitoring.summaries import summary_values
 from tf_lossscale.monitoring.watcher import Watcher, Watching
 from tf_lossscale.precision.advice import is_all_wide
@@ -56,7 +56,7 @@ class LossScaleHook(Watching, tf.compat.v1.train.SessionRunHook):
     def _claim(self, graph: tf.Graph) -> None:
         graph.get_collection_ref(_WATCHED).extend(self._scalers)
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: Session, coord: tf.train.Coordinator) -> None:
         """Notes the state that the run starts from."""
         scaling = any(not isinstance(one.rule, Identity) for one in self._scalers)
         if scaling and not rewrites_to_half_precision(session) and is_all_wide(session.graph):
@@ -64,13 +64,19 @@ class LossScaleHook(Watching, tf.compat.v1.train.SessionRunHook):
         self._watchers = [self._watch(one, session) for one in self._scalers]
         self._witnesses = [SessionWitness(self._evidence_dir) for _ in self._scalers]
 
-    def before_run(self, run_context: Any) -> Any:
+    def before_run(
+        self, run_context: tf.compat.v1.train.SessionRunContext
+    ) -> tf.compat.v1.train.SessionRunArgs | None:
         """Fetches the batch as well, if this run could end in a stall."""
         if not any(one._alarm.may_stall(1) for one in self._scalers):
             return None
         return _v1.train.SessionRunArgs(self._witnesses[0].fetches(run_context))
 
-    def after_run(self, run_context: Any, run_values: Any) -> None:
+    def after_run(
+        self,
+        run_context: tf.compat.v1.train.SessionRunContext,
+        run_values: tf.compat.v1.train.SessionRunValues,
+    ) -> None:
         """Records the step, and acts on a stall."""
         for watcher, witness in zip(self._watchers, self._witnesses, strict=True):
             witness.after_run(run_context, run_values.results)
@@ -80,12 +86,12 @@ class LossScaleHook(Watching, tf.compat.v1.train.SessionRunHook):
                 self._summarize(watcher, run_context.session)
                 watcher.act_on_stall(witness)
 
-    def end(self, session: Any) -> None:
+    def end(self, session: Session) -> None:
         """Writes the last summaries."""
         for watcher in self._watchers:
             self._summarize(watcher, session, at_end=True)
 
-    def _summarize(self, watcher: Watcher, session: Any, *, at_end: bool = False) -> None:
+    def _summarize(self, watcher: Watcher, session: Session, *, at_end: bool = False) -> None:
         if self._log_dir is None or not watcher.summaries_are_due(at_end=at_end):
             return
         values = summary_values(watcher.scaler, per_variable=self._per_variable, session=session)
@@ -106,7 +112,7 @@ class DefaultHook(LossScaleHook):
     def _claim(self, graph: tf.Graph) -> None:
         pass
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: Session, coord: tf.train.Coordinator) -> None:
         """Leaves out the scalers that another hook watches."""
         claimed = session.graph.get_collection(_WATCHED)
         self._scalers = [one for one in self._scalers if one not in claimed]

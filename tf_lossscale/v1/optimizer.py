@@ -9,8 +9,9 @@ import tensorflow as tf
 
 from tf_lossscale._tf import patches
 from tf_lossscale._tf.checkpoints import AddsToCheckpoint
+from tf_lossscale._types import Gradient, GradientAndVariable, Listing, Loss, Variable
 from tf_lossscale.adapters.wrapper.wrapping import Wrapping, refuse_context
-from tf_lossscale.config import as_rule
+from tf_lossscale.config import RuleLike, as_rule
 from tf_lossscale.scaler import LossScaler, check_options, options_in_repr
 from tf_lossscale.step import engines, optimizers, servers
 from tf_lossscale.step.skipping import in_session
@@ -29,7 +30,7 @@ _SYNC_REPLICAS_MEMBERS = (
 )
 
 
-def _chain(optimizer: Any) -> Iterator[Any]:
+def _chain(optimizer: tf.compat.v1.train.Optimizer) -> Iterator[Any]:
     """An optimizer, and those that it wraps."""
     waiting, seen = [optimizer], set()
     while waiting:
@@ -61,6 +62,16 @@ class LossScaleOptimizer(AddsToCheckpoint, tf.compat.v1.train.Optimizer):
     The gradients in between have their true size, and may be clipped: the verdict was taken
     before. Each graph that the wrapper is used in gets a scaler of its own.
 
+    >>> v1 = tf.compat.v1
+    >>> with tf.Graph().as_default(), v1.Session() as session:
+    ...     weight = tf.Variable(1.0)
+    ...     optimizer = tfls.v1.LossScaleOptimizer(v1.train.GradientDescentOptimizer(0.25))
+    ...     train_op = optimizer.minimize(tf.square(weight))
+    ...     session.run(v1.global_variables_initializer())
+    ...     session.run(train_op)
+    ...     print(session.run(weight))
+    0.5
+
     Args:
         optimizer: The optimizer that updates the weights.
         rule: A `Rule`, a preset's name or a number (a static scale). Default: `Backoff()`.
@@ -70,7 +81,12 @@ class LossScaleOptimizer(AddsToCheckpoint, tf.compat.v1.train.Optimizer):
     """
 
     def __init__(
-        self, optimizer: Any, rule: Any = None, *, protect: Any = (), **options: Any
+        self,
+        optimizer: tf.compat.v1.train.Optimizer,
+        rule: RuleLike = None,
+        *,
+        protect: Listing = (),
+        **options: Any,
     ) -> None:
         if not isinstance(optimizer, _v1.train.Optimizer):
             raise TypeError(
@@ -131,7 +147,7 @@ class LossScaleOptimizer(AddsToCheckpoint, tf.compat.v1.train.Optimizer):
     def _added_children(self) -> dict[str, Any]:
         return self._wrapping.children
 
-    def compute_gradients(self, loss: Any, *args: Any, **kwargs: Any) -> list[Any]:
+    def compute_gradients(self, loss: Loss, *args: Any, **kwargs: Any) -> list[GradientAndVariable]:
         """Pairs of true-size gradients and variables, from a scaled backward pass."""
         _refuse_outer_wrapper()
         handover = self._wrapping.handover
@@ -143,11 +159,11 @@ class LossScaleOptimizer(AddsToCheckpoint, tf.compat.v1.train.Optimizer):
     @tf.autograph.experimental.do_not_convert
     def apply_gradients(
         self,
-        grads_and_vars: Iterable[Any],
-        global_step: Any = None,
-        name: Any = None,
+        grads_and_vars: Iterable[GradientAndVariable],
+        global_step: tf.Variable | None = None,
+        name: str | None = None,
         **kwargs: Any,
-    ) -> Any:
+    ) -> tf.Operation | None:
         """Applies or skips, and updates the scale. `global_step` advances either way."""
         refuse_context()
         wrapping, pairs = self._wrapping, list(grads_and_vars)
@@ -157,7 +173,7 @@ class LossScaleOptimizer(AddsToCheckpoint, tf.compat.v1.train.Optimizer):
 
         inner, inner_ops = self.inner_optimizer, []
 
-        def update(checked: list[Any]) -> Any:
+        def update(checked: list[Gradient]) -> Any:
             checked_pairs = list(zip(checked, variables, strict=True))
             return inner.apply_gradients(checked_pairs, global_step, **kwargs)
 
@@ -172,7 +188,7 @@ class LossScaleOptimizer(AddsToCheckpoint, tf.compat.v1.train.Optimizer):
             accumulators.skip_under_wrapper(wrapping, own, variables, train_op, global_step)
             return train_op
 
-        def apply(checked: list[Any]) -> Any:
+        def apply(checked: list[Gradient]) -> Any:
             inner_ops.append(self._counter.watching(lambda: update(checked), global_step))
             return inner_ops[-1]
 
@@ -199,7 +215,7 @@ class LossScaleOptimizer(AddsToCheckpoint, tf.compat.v1.train.Optimizer):
         train_ops[:] = [op for op in train_ops if id(op) not in in_branch] + [train_op]
         return train_op
 
-    def get_slot(self, var: Any, name: str) -> Any:
+    def get_slot(self, var: tf.Variable, name: str) -> tf.Variable | None:
         """As on the inner optimizer."""
         return self.inner_optimizer.get_slot(var, name)
 
@@ -207,6 +223,6 @@ class LossScaleOptimizer(AddsToCheckpoint, tf.compat.v1.train.Optimizer):
         """As on the inner optimizer."""
         return self.inner_optimizer.get_slot_names()
 
-    def variables(self) -> list[Any]:
+    def variables(self) -> list[Variable]:
         """The inner optimizer's variables in the current graph, then the scaler's."""
         return [*self.inner_optimizer.variables(), *self.scaler.state.by_name.values()]

@@ -10,6 +10,8 @@ import tensorflow as tf
 from tf_lossscale._tf.contexts import adding_ops
 from tf_lossscale._tf.handles import is_ref
 from tf_lossscale._tf.ops import add_control_inputs
+from tf_lossscale._types import Listing, Nest
+from tf_lossscale.config import RuleLike
 from tf_lossscale.graph_rewrite import rewriter
 from tf_lossscale.graph_rewrite.decide.frames import REWRITE_SCOPE
 from tf_lossscale.graph_rewrite.edit.editor import current
@@ -36,18 +38,30 @@ class RewrittenGraph:
 
 
 def rewrite_graph(
-    train_op: Any,
-    rule: Any = None,
+    train_op: tf.Operation | tf.Tensor | tf.Variable,
+    rule: RuleLike | LossScaler = None,
     *,
-    loss: Any = None,
-    protect: Any = (),
-    advance: Any = (),
+    loss: Nest[tf.Tensor] | None = None,
+    protect: Listing = (),
+    advance: Listing = (),
     autocast: bool = False,
     **options: Any,
 ) -> RewrittenGraph:
     """Adds loss scaling to a built graph, in place.
 
     Call it before the Session, the `Saver` and the initializer are made, as it adds variables.
+
+    >>> v1 = tf.compat.v1
+    >>> with tf.Graph().as_default():
+    ...     weight = tf.Variable(1.0)
+    ...     loss = tf.cast(tf.square(tf.cast(weight, tf.float16)), tf.float32)
+    ...     train_op = v1.train.GradientDescentOptimizer(0.25).minimize(loss)
+    ...     rewritten = tfls.v1.rewrite_graph(train_op, tfls.Backoff(initial_scale=1024))
+    ...     with v1.Session() as session:
+    ...         session.run(v1.global_variables_initializer())
+    ...         session.run(rewritten.train_op)
+    ...         print(session.run(weight))
+    0.5
 
     Args:
         train_op: The op or tensor that runs one training step.

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tf_lossscale._tf import patches
 from tf_lossscale._tf.estimators import save_also
 from tf_lossscale._tf.graphs import watch_collection
+from tf_lossscale._types import Session
 from tf_lossscale.scaler import LossScaler, scalers_in
 from tf_lossscale.step.graphs import ancestors
 from tf_lossscale.step.replicas import copies_of
@@ -21,7 +22,7 @@ _logger = logging.getLogger("tf_lossscale")
 _MARK = "_tfls_allows_fresh_scaler"
 
 
-def include_scaler(saver: Any, scaler: LossScaler) -> None:
+def include_scaler(saver: tf.compat.v1.train.Saver, scaler: LossScaler) -> None:
     """Has a `Saver` that lists its own variables save the scaler's too."""
     saver.build()
     graph = tf.compat.v1.get_default_graph()
@@ -32,12 +33,12 @@ def include_scaler(saver: Any, scaler: LossScaler) -> None:
         save_also(saver, lacking)
 
 
-def _restoring(saver: Any, graph: tf.Graph) -> set[tf.Operation]:
+def _restoring(saver: tf.compat.v1.train.Saver, graph: tf.Graph) -> set[tf.Operation]:
     names = [saver.saver_def.restore_op_name] if saver.saver_def else []
     return ancestors(map(graph.as_graph_element, names))
 
 
-def allow_fresh_scaler(saver: Any) -> Any:
+def allow_fresh_scaler(saver: tf.compat.v1.train.Saver) -> tf.compat.v1.train.Saver:
     """Lets a `Saver` restore checkpoints from before scaling was added, or from another rule.
 
     The scalers' variables that such a checkpoint lacks get their initial values. Any other
@@ -49,7 +50,7 @@ def allow_fresh_scaler(saver: Any) -> Any:
         return saver
     restore_strictly = saver.restore
 
-    def restore(sess: Any, save_path: str) -> None:
+    def restore(sess: Session, save_path: str) -> None:
         feeds = _feeds_for_missing(saver, sess, save_path)
         if feeds:
             sess.run(saver.saver_def.restore_op_name, feeds)
@@ -64,7 +65,7 @@ def allow_fresh_scaler(saver: Any) -> Any:
 def allow_fresh_scaler_by_default(graph: tf.Graph) -> None:
     """The same for the saver that an Estimator or a `Scaffold` has made for `graph`, or will."""
 
-    def allow(saver: Any) -> None:
+    def allow(saver: tf.compat.v1.train.Saver) -> None:
         if isinstance(saver, tf.compat.v1.train.Saver):
             allow_fresh_scaler(saver)
 
@@ -100,7 +101,9 @@ def _initial_values(graph: tf.Graph, restoring: set[tf.Operation]) -> dict[tf.Te
     return initial
 
 
-def _feeds_for_missing(saver: Any, session: Any, path: str) -> dict[Any, Any]:
+def _feeds_for_missing(
+    saver: tf.compat.v1.train.Saver, session: Session, path: str
+) -> dict[Any, Any]:
     """Values for all that the saver reads; none, unless only scalers' variables are missing.
 
     One op reads many variables and fails on any that is missing, and the graph may be final, so

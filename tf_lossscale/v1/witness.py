@@ -35,12 +35,14 @@ class SessionWitness(Witness):
         self._context: Any = None
         self._values: dict[str, Any] | None = None
 
-    def fetches(self, run_context: Any) -> dict[str, tf.Tensor]:
+    def fetches(self, run_context: tf.compat.v1.train.SessionRunContext) -> dict[str, tf.Tensor]:
         """The batch of the run that is about to begin. Fetching it draws no other."""
         self._context = run_context
         return {tensor.name: tensor for _, tensor in named_tensors(self._batch())}
 
-    def after_run(self, run_context: Any, values: dict[str, Any] | None) -> None:
+    def after_run(
+        self, run_context: tf.compat.v1.train.SessionRunContext, values: dict[str, Any] | None
+    ) -> None:
         """Takes what `fetches` asked for, if it was asked."""
         self._context, self._values = run_context, values
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tf_lossscale._types import Config, KerasOptimizer, Model, Store, Variable
 from tf_lossscale.adapters.files import slots
 from tf_lossscale.adapters.importing import take_over_if_usable
 from tf_lossscale.adapters.wrapper.wrapping import Wrapping
@@ -23,7 +24,7 @@ _SCALER = "scaler."
 _BUILT_IN_COUNTER, _BUILT_IN_SCALE, _BUILT_IN_OWN, _BUILT_IN_DUMMIES = "2", "3", 4, 2
 
 
-def read(store: Any) -> dict[str, np.ndarray]:
+def read(store: Store) -> dict[str, np.ndarray]:
     """All the values in a group of a Keras file."""
     return {key: np.asarray(store[key]) for key in list(store.keys())}
 
@@ -56,7 +57,7 @@ def optimizer_values(values: dict[str, np.ndarray]) -> tuple[dict[str, Any], For
     return bare, ForeignState("Keras 3", "", scale, good_steps)
 
 
-def save(wrapping: Wrapping, inner: Any, standard: Any, store: Any) -> None:
+def save(wrapping: Wrapping, inner: KerasOptimizer, standard: Any, store: Store) -> None:
     """Writes the optimizer's values as it would itself, and ours beside them by name."""
     standard.save_own_variables(store)
     slots.save_held(inner, store)
@@ -72,7 +73,7 @@ def as_built_in(scaler: LossScaler, growth_steps: int, inner: dict[str, Any]) ->
     return {str(at): value for at, value in enumerate([*own, *inner.values()])}
 
 
-def load(wrapping: Wrapping, inner: Any, standard: Any, store: Any) -> None:
+def load(wrapping: Wrapping, inner: KerasOptimizer, standard: Any, store: Store) -> None:
     """Reads what `save` wrote, or a bare optimizer, or Keras 3's own wrapper."""
     values = read(store)
     bare, foreign = optimizer_values(values)
@@ -91,7 +92,7 @@ def _count_of_built_in(numbered: dict[str, np.ndarray]) -> int:
     return _BUILT_IN_OWN if kinds == "ififi" else _BUILT_IN_DUMMIES
 
 
-def refuse_path_as_rule(config: dict[str, Any]) -> None:
+def refuse_path_as_rule(config: Config) -> None:
     """Raises for a wrapper's config that names a file. A model's file is data, from anywhere."""
     rule = config.get("rule")
     if isinstance(rule, str) and rule.lower() not in preset_names():
@@ -101,7 +102,7 @@ def refuse_path_as_rule(config: dict[str, Any]) -> None:
         )
 
 
-def positions_of(protected: list[Any], model: Any) -> list[int]:
+def positions_of(protected: list[Variable], model: Model | None) -> list[int]:
     """Where the protected variables are among the model's, which a config can hold."""
     variables = [] if model is None else model.variables
     known = {id(copies_of(variable)[0]): at for at, variable in enumerate(variables)}
@@ -116,7 +117,7 @@ def positions_of(protected: list[Any], model: Any) -> list[int]:
     return [at for at in found if at is not None]
 
 
-def variables_at(positions: list[int], model: Any) -> list[Any]:
+def variables_at(positions: list[int], model: Model | None) -> list[Variable]:
     """The inverse of `positions_of`, for a model that has been loaded."""
     if model is None or max(positions) >= len(model.variables):
         raise ValueError(

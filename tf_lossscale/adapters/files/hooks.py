@@ -14,6 +14,7 @@ import numpy as np
 
 from tf_lossscale._tf import keras_saving
 from tf_lossscale._tf.keras_saving import Group, Walk
+from tf_lossscale._types import KerasOptimizer, Model
 from tf_lossscale.adapters.files import entries, loading, slots
 from tf_lossscale.adapters.files.visits import visitor_of
 from tf_lossscale.adapters.files.writing import FILES, STATE
@@ -96,7 +97,7 @@ def _load(saveable: Any, group: Group, walk: Walk) -> None:
     _load_scalers(saveable, group)
 
 
-def _add_to_tree(model: Any, tree: dict[str, Any]) -> None:
+def _add_to_tree(model: Model, tree: dict[str, Any]) -> None:
     branch = _Branch({})
     _save_scalers(model, branch)
     if FILES in vars(model):
@@ -107,7 +108,7 @@ def _add_to_tree(model: Any, tree: dict[str, Any]) -> None:
         tree[_OPTIMIZER_TREE][_OUR_TREE] = branch.entries
 
 
-def _take_from_tree(model: Any, tree: dict[str, Any]) -> None:
+def _take_from_tree(model: Model, tree: dict[str, Any]) -> None:
     branch = _Branch(tree.get(_OPTIMIZER_TREE, {}).get(_OUR_TREE, {}))
     if not branch.entries:
         return
@@ -121,14 +122,14 @@ def _take_from_tree(model: Any, tree: dict[str, Any]) -> None:
         loading.keep(model, values)
 
 
-def _optimizer_config(model: Any) -> dict[str, Any] | None:
+def _optimizer_config(model: Model) -> dict[str, Any] | None:
     if FILES not in vars(model) or model.optimizer not in optimizers_of(model):
         return None
     wrapper = vars(model)[FILES].wrapper_config(model.optimizer)
     return {key: wrapper[key] for key in ("class_name", "config")}
 
 
-def _has_note(optimizer: Any) -> bool:
+def _has_note(optimizer: KerasOptimizer) -> bool:
     return bool(loading.noted_name(optimizer))
 
 

@@ -20,6 +20,7 @@ from tf_lossscale._tf import patches
 from tf_lossscale._tf.keras_saving import Group, Walk
 from tf_lossscale._tf.keras_wrappers import name_of
 from tf_lossscale._tf.optimizers import is_built, is_legacy
+from tf_lossscale._types import KerasOptimizer, Model
 from tf_lossscale.adapters.files import entries, slots
 from tf_lossscale.adapters.files.note import Note
 from tf_lossscale.adapters.files.visits import visiting
@@ -55,13 +56,13 @@ class _Waiting:
 _waiting: weakref.WeakKeyDictionary[Any, _Waiting] = weakref.WeakKeyDictionary()
 
 
-def noted_name(optimizer: Any) -> str:
+def noted_name(optimizer: KerasOptimizer) -> str:
     """The name with a note that an optimizer has, or the one inside it; else an empty string."""
     names = map(name_of, (optimizer, bare(optimizer)))
     return next((name for name in names if SEPARATOR in name), "")
 
 
-def saved_scaler(model: Any) -> tuple[Note | None, dict[str, Any]]:
+def saved_scaler(model: Model) -> tuple[Note | None, dict[str, Any]]:
     """A loaded model's note, and its scaler's values unless the model has trained since."""
     waiting, names = _waiting.get(model), [*filter(None, map(noted_name, optimizers_of(model)))]
     if waiting is not None and any(one() not in optimizers_of(model) for one in waiting.optimizers):
@@ -75,7 +76,7 @@ def saved_scaler(model: Any) -> tuple[Note | None, dict[str, Any]]:
     return note, {}
 
 
-def keep(model: Any, values: dict[str, np.ndarray], note: str = "") -> None:
+def keep(model: Model, values: dict[str, np.ndarray], note: str = "") -> None:
     """Keeps a scaler's values for `rewrite_model`, with the note that no config holds, if any."""
     optimizers = [weakref.ref(one) for one in optimizers_of(model)]
     _waiting[model] = _Waiting(values, note, optimizers, iterations_of(model))
@@ -83,7 +84,7 @@ def keep(model: Any, values: dict[str, np.ndarray], note: str = "") -> None:
         _warn_of_training(model)
 
 
-def _warn_of_training(model: Any) -> None:
+def _warn_of_training(model: Model) -> None:
     make = model.make_train_function
 
     @functools.wraps(make)
@@ -95,7 +96,7 @@ def _warn_of_training(model: Any) -> None:
     patches.LOADED_MODELS.put(model, "make_train_function", make_train_function)
 
 
-def load_model(model: Any, group: Group, walk: Walk) -> None:
+def load_model(model: Model, group: Group, walk: Walk) -> None:
     """Reads a model's weights, its optimizers and its scaler."""
     files, saved = vars(model).get(FILES), group.child(STATE).read()
     if files is None and not saved:
@@ -124,7 +125,7 @@ class _Optimizers:
         from_our_wrapper: The values of the scaler of our wrapper, if that wrote the file.
     """
 
-    def __init__(self, model: Any, scaler_values: dict[str, np.ndarray]) -> None:
+    def __init__(self, model: Model, scaler_values: dict[str, np.ndarray]) -> None:
         self._model, self._scaler_values = model, scaler_values
         self.from_keras: list[tuple[bool, ForeignState]] = []
         self.from_our_wrapper: dict[str, np.ndarray] = {}
@@ -148,7 +149,7 @@ class _Optimizers:
         wrapped = len(values) < sum(key.isdigit() for key in saved)
         return values, foreign, group.child("inner_optimizer") if wrapped else group
 
-    def _load(self, optimizer: Any, group: Group, walk: Walk) -> None:
+    def _load(self, optimizer: KerasOptimizer, group: Group, walk: Walk) -> None:
         model, inner = self._model, bare(optimizer)
         values, foreign, place = self._read(group)
         lacks_slots = not is_built(inner) and len(values) > len(inner.variables)
@@ -161,7 +162,7 @@ class _Optimizers:
             set_scale(optimizer, float(self._scaler_values["scale"]), good_steps)
 
 
-def finish_saved_model(model: Any, path: str) -> None:
+def finish_saved_model(model: Model, path: str) -> None:
     """Reads the optimizer and the scaler, if there is one, which Keras 2 leaves in a SavedModel."""
     prefix = os.path.join(
         path, tf.saved_model.VARIABLES_DIRECTORY, tf.saved_model.VARIABLES_FILENAME

@@ -18,29 +18,30 @@ from tf_lossscale._tf.optimizers import (
     is_built,
     is_legacy,
 )
+from tf_lossscale._types import KerasOptimizer, Store, Variable
 from tf_lossscale.graph_rewrite.carrying import is_optimizer
 from tf_lossscale.step.replicas import copies_of
 
 _HELD = "_tfls_held"
 
 
-def _variables_of(optimizer: Any) -> list[Any]:
+def _variables_of(optimizer: Any) -> list[Variable]:
     return list(optimizer.weights if is_legacy(optimizer) else optimizer.variables)
 
 
-def _assign(variable: Any, value: np.ndarray) -> None:
+def _assign(variable: Variable, value: np.ndarray) -> None:
     for copy in copies_of(variable):
         copy.assign(value)
 
 
-def _fit(variables: list[Any], values: list[np.ndarray]) -> bool:
+def _fit(variables: list[Variable], values: list[np.ndarray]) -> bool:
     return [tuple(one.shape) for one in variables] == [one.shape for one in values]
 
 
 class _Held:
     """The values. Those that have a variable already, such as the rate, are set at once."""
 
-    def __init__(self, optimizer: Any, values: list[np.ndarray]) -> None:
+    def __init__(self, optimizer: KerasOptimizer, values: list[np.ndarray]) -> None:
         self.values, self._optimizer = values, optimizer
         self._name = build_method_name(optimizer)
         self._replaced = [variable.numpy() for variable in _variables_of(optimizer)]
@@ -71,7 +72,7 @@ class _Held:
         _warn_of_misfit(self._optimizer, self.values)
 
 
-def _warn_of_misfit(optimizer: Any, values: list[np.ndarray]) -> None:
+def _warn_of_misfit(optimizer: KerasOptimizer, values: list[np.ndarray]) -> None:
     warnings.warn(
         f"The {len(values)} values that were loaded for this {type(optimizer).__name__} do not fit "
         f"its {len(_variables_of(optimizer))} variables, so it starts afresh.",
@@ -93,7 +94,7 @@ def hold(optimizer: Any, saved: dict[str, np.ndarray]) -> bool:
     return True
 
 
-def save_held(optimizer: Any, store: Any) -> None:
+def save_held(optimizer: KerasOptimizer, store: Store) -> None:
     """Adds the values that are still held to those that the optimizer has written."""
     if _HELD in vars(optimizer):
         values = vars(optimizer)[_HELD].values
@@ -101,7 +102,7 @@ def save_held(optimizer: Any, store: Any) -> None:
             store[str(at)] = values[at]
 
 
-def values_of(optimizer: Any) -> dict[str, np.ndarray]:
+def values_of(optimizer: KerasOptimizer) -> dict[str, np.ndarray]:
     """An optimizer's numbered values, with those that are held."""
     values = {str(at): variable.numpy() for at, variable in enumerate(_variables_of(optimizer))}
     save_held(optimizer, values)
@@ -125,7 +126,7 @@ def load(optimizer: Any, saved: dict[str, np.ndarray]) -> None:
 def save(optimizer: Any, group: Group, walk: Walk) -> None:
     """Has Keras write an object, with the values that are held if it is such an optimizer."""
 
-    def save_own_variables(store: Any) -> None:
+    def save_own_variables(store: Store) -> None:
         type(optimizer).save_own_variables(optimizer, store)
         save_held(optimizer, store)
 
@@ -134,7 +135,9 @@ def save(optimizer: Any, group: Group, walk: Walk) -> None:
         walk(optimizer, group)
 
 
-def load_in_walk(optimizer: Any, saved: dict[str, np.ndarray], group: Group, walk: Walk) -> None:
+def load_in_walk(
+    optimizer: KerasOptimizer, saved: dict[str, np.ndarray], group: Group, walk: Walk
+) -> None:
     """Has Keras read an optimizer's children from `group`, while it gets these values itself."""
     methods = {"load_own_variables": lambda _: load(optimizer, saved)}
     with patches.OPTIMIZER_VALUES.lent(optimizer, methods):

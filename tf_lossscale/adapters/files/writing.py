@@ -6,6 +6,7 @@ The scaler's variables are a group of their own among the weights. A config has 
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from tf_lossscale._tf.checkpoint_extras import track_optionally
 from tf_lossscale._tf.keras_saving import Group, Walk
 from tf_lossscale._tf.keras_wrappers import inner_config, is_known_to_keras_2, wrapper_class
 from tf_lossscale._tf.optimizers import is_legacy
+from tf_lossscale._types import Config, KerasOptimizer, Model
 from tf_lossscale.adapters.files import entries, slots
 from tf_lossscale.adapters.files.note import Note
 from tf_lossscale.adapters.files.visits import visiting
@@ -40,7 +42,9 @@ class ModelFiles:
         fresh: The values that its variables had at first.
     """
 
-    def __init__(self, keras: Any, model: Any, scaler: LossScaler, flags: dict[str, bool]) -> None:
+    def __init__(
+        self, keras: ModuleType, model: Model, scaler: LossScaler, flags: dict[str, bool]
+    ) -> None:
         self._keras, self._model, self._flags = keras, model, flags
         self.scaler = scaler
         self.fresh = {name: one.numpy() for name, one in scaler.state.by_name.items()}
@@ -61,7 +65,7 @@ class ModelFiles:
         steps = getattr(self.scaler.rule, "growth_interval", _GROWTH_STEPS)
         return min(steps, _NEVER) if low < high else _NEVER
 
-    def _can_wrap(self, optimizer: Any) -> bool:
+    def _can_wrap(self, optimizer: KerasOptimizer) -> bool:
         """Whether the model would load, and train with true gradients, under Keras's wrapper."""
         if optimizers.suits_a_wrapper(optimizer):
             return True
@@ -71,7 +75,7 @@ class ModelFiles:
         step = getattr(plain_step(self._model), "__func__", None)
         return optimizer is self._model.optimizer and step is self._keras.Model.train_step
 
-    def wrapper_config(self, optimizer: Any) -> dict[str, Any]:
+    def wrapper_config(self, optimizer: KerasOptimizer) -> Config:
         """Keras's wrapper around an optimizer, at the scaler's scale and with the note."""
         inner = inner_config(self._keras, optimizer)
         settings = {
@@ -93,7 +97,7 @@ class ModelFiles:
             return {}
         own = optimizers.optimizers_of(self._model)
         serialize = self._keras.saving.serialize_keras_object
-        found = {}
+        found: dict[str, KerasOptimizer | None] = {}
         for key, entry in config.items():
             if key == "optimizer" and self._model.optimizer in own:
                 # Keras has the argument of `compile` here, which may be a mere name.
@@ -106,7 +110,7 @@ class ModelFiles:
     def _compile_config(self) -> Any:
         config = self._get_compile_config()
         wrappers = {key: self.wrapper_config(one) for key, one in self._to_wrap(config).items()}
-        if wrappers:
+        if config and wrappers:
             return {**config, **wrappers}
         if isinstance(config, dict) and "jit_compile" in config and hasattr(self._keras, "ops"):
             # Under a float16 policy, `compile` would put on the wrapper that does not suit.
@@ -129,7 +133,7 @@ class ModelFiles:
             values[NOTE] = np.frombuffer(self._note().text().encode(), np.uint8)
         group.child(STATE).write(values)
 
-    def _save_as_wrapped(self, optimizer: Any, group: Group, walk: Walk) -> None:
+    def _save_as_wrapped(self, optimizer: KerasOptimizer, group: Group, walk: Walk) -> None:
         """Writes what Keras's wrapper would: its own group, and one for the optimizer inside."""
         values = slots.values_of(optimizer)
         if hasattr(optimizer, "scale_loss"):
@@ -138,5 +142,5 @@ class ModelFiles:
         slots.save(optimizer, group.child("inner_optimizer"), walk)
 
 
-def _is_entry_for(entry: dict[str, Any], serialized: dict[str, Any]) -> bool:
+def _is_entry_for(entry: Config, serialized: Config) -> bool:
     return all(entry.get(key) == serialized[key] for key in ("class_name", "config"))

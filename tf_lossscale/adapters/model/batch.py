@@ -15,6 +15,7 @@ from tf_lossscale._tf import patches
 from tf_lossscale._tf.contexts import in_xla_context
 from tf_lossscale._tf.keras_models import epoch_logs_method
 from tf_lossscale._tf.strategies import regrouped
+from tf_lossscale._types import Model, Variable
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step import skipping
 from tf_lossscale.step.kept import Kept
@@ -25,18 +26,18 @@ _plain = tf.autograph.experimental.do_not_convert
 _PLAIN_METHOD = "_tfls_plain_method"
 
 
-def _of_metrics(model: Any) -> list[Any]:
+def _of_metrics(model: Model) -> list[Variable]:
     variables = (variable for metric in model.metrics for variable in metric.variables)
     return list({id(variable): variable for variable in variables}.values())
 
 
-def state_of(model: Any, variables: Sequence[Any]) -> list[Any]:
+def state_of(model: Model, variables: Sequence[Variable]) -> list[Variable]:
     """Those of a model's variables that a skip holds back: neither counters nor metrics."""
     of_metrics = set(map(id, _of_metrics(model)))
     return [one for one in variables if skipping.is_floating(one) and id(one) not in of_metrics]
 
 
-def _plain_variables(variables: Sequence[Any]) -> list[tf.Variable]:
+def _plain_variables(variables: Sequence[Variable]) -> list[tf.Variable]:
     return [copy for variable in variables for copy in copies_of(variable)]
 
 
@@ -54,7 +55,7 @@ class Batch:
     """One run of a model's `train_step`: `with batch.running():` around it, then `batch.logs`."""
 
     @_plain
-    def __init__(self, model: Any, scalers: Sequence[LossScaler]) -> None:
+    def __init__(self, model: Model, scalers: Sequence[LossScaler]) -> None:
         self._model, self._scalers = model, scalers
         self._start = tf.compat.v1.get_default_graph().version
         self._kept: dict[int, Kept] = {}
@@ -66,7 +67,7 @@ class Batch:
 
     @contextlib.contextmanager
     def _eagerly(self) -> Iterator[None]:
-        def keep(variables: Sequence[Any]) -> None:
+        def keep(variables: Sequence[Variable]) -> None:
             self._kept.update((id(one), Kept.of(one)) for one in _plain_variables(variables))
 
         def create(next_creator: Callable[..., Any], **options: Any) -> Any:
@@ -145,7 +146,7 @@ def _mend(logged: tf.Tensor, spoilt: Any, mended: Any) -> tf.Tensor:
     return tf.where(tf.equal(spoilt, mended), logged, tf.cast(mended, logged.dtype))
 
 
-def log_nan_for_no_batch(model: Any, scalers: Callable[[], Sequence[LossScaler]]) -> None:
+def log_nan_for_no_batch(model: Model, scalers: Callable[[], Sequence[LossScaler]]) -> None:
     """Has an epoch, or `train_on_batch`, give NaN and not 0 if no batch is in the metrics."""
 
     def is_empty() -> bool:

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tf_lossscale._tf import patches
 from tf_lossscale._tf.keras_models import held_by, layers_in
+from tf_lossscale._types import Model
 from tf_lossscale.graph_rewrite.registration import is_enabled
 
 _SCALING_METHODS = ("scale_loss", "get_scaled_loss", "minimize")
@@ -24,7 +25,7 @@ _BYPASSED = (
 )
 
 
-def refuse_bypass(model_type: type, model: Any) -> None:
+def refuse_bypass(model_type: type, model: Model) -> None:
     """Has the methods by which a step asks these optimizers for scaling raise, if none is on."""
 
     def guarded(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -57,5 +58,5 @@ def _is_called_by_us() -> bool:
     return any(module.startswith("tf_lossscale.") for module in modules)
 
 
-def _computes_in_float16(model: Any) -> bool:
+def _computes_in_float16(model: Model) -> bool:
     return any(layer.compute_dtype == "float16" for layer in layers_in(model))

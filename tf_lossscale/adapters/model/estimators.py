@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tf_lossscale._tf import patches
 from tf_lossscale._tf.keras_wrappers import on_new_wrapper
+from tf_lossscale._types import Variable
 
 
 def in_place_of_keras_wrapper() -> Any:
@@ -18,7 +20,7 @@ def in_place_of_keras_wrapper() -> Any:
     """
 
     def stand_aside(wrapper: Any) -> None:
-        def get_updates(loss: tf.Tensor, params: Any) -> Any:
+        def get_updates(loss: tf.Tensor, params: Sequence[Variable]) -> Any:
             # The wrapper makes the slots outside any name scope, and checkpoints know them so.
             with loss.graph.name_scope(None):
                 return wrapper.inner_optimizer.get_updates(loss, params)

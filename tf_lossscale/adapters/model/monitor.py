@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_lossscale._types import Logs
 from tf_lossscale.adapters.model.witness import FitWitness
 from tf_lossscale.diagnosis.program import MODEL_SCALER
 from tf_lossscale.monitoring.summaries import write_summaries
@@ -26,21 +27,21 @@ class ScaleLogs:
         super().__init__()
         self._scaler = scaler
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Logs | None = None) -> None:
         """Sees to it that a stall's batch will be at hand."""
         self._witness = FitWitness.attend(self.model, self._scaler)
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: Logs | None = None) -> None:
         """Undoes `on_train_begin`."""
         self._witness.leave()
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         """Adds the two values."""
         if logs is not None:
             values = float(self._scaler.loss_scale), int(self._scaler.skipped_steps)
             logs.update(zip(LOG_KEYS, values, strict=True))
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         """Adds them to the epoch's logs, unless training has stalled."""
         self._scaler._alarm.check()
         self.on_train_batch_end(0, logs)
@@ -52,12 +53,18 @@ class KerasMonitor(Watching):
     List it before the callbacks that should see those two, such as `TensorBoard`. It takes
     `scaler`, `on_stall`, `trace`, `log_dir`, `every_n_steps`, `per_variable` and `evidence_dir`:
     see `Watching`.
+
+    >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    >>> model.compile(LossScaleOptimizer(keras.optimizers.SGD(), 64), "mse", run_eagerly=True)
+    >>> x = tf.ones([2, 1])
+    >>> model.fit(x, x, callbacks=[LossScaleMonitor()], verbose=0).history["loss_scale"]
+    [64.0]
     """
 
     model: Any
     _writer: Any = None
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Logs | None = None) -> None:
         """Finds the scaler."""
         optimizer = self.model.optimizer
         own = vars(self.model).get(MODEL_SCALER, optimizer)
@@ -75,18 +82,18 @@ class KerasMonitor(Watching):
         if self._log_dir is not None:
             self._writer = tf.summary.create_file_writer(self._log_dir)
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         """Records the step, and acts on a stall."""
         self._watcher.after_step()
         self._add_to(logs)
         self._summarize()
         self._watcher.act_on_stall(self._witness)
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         """Adds the two values to the epoch's logs."""
         self._add_to(logs)
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: Logs | None = None) -> None:
         """Writes the last summaries."""
         self._witness.leave()
         self._summarize(at_end=True)
@@ -94,7 +101,7 @@ class KerasMonitor(Watching):
             self._writer.close()
             self._writer = None
 
-    def _add_to(self, logs: Any) -> None:
+    def _add_to(self, logs: Logs | None) -> None:
         if logs is not None:
             report = self._watcher.latest
             logs.update(zip(LOG_KEYS, (report.scale, report.skipped_steps), strict=True))

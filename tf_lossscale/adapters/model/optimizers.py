@@ -15,6 +15,7 @@ from tf_lossscale._tf.keras_wrappers import (
     set_name,
     unwrap,
 )
+from tf_lossscale._types import KerasOptimizer, Model
 from tf_lossscale.config.checkpoints import ForeignState
 from tf_lossscale.step.optimizers import refuse_self_scaling
 
@@ -41,34 +42,34 @@ def members_of(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _held(model: Any) -> dict[str, list[Any]]:
+def _held(model: Model) -> dict[str, list[Any]]:
     """The optimizers in each attribute that is one, or is a list, tuple or dict with some."""
     own = {name: value for name, value in vars(model).items() if not name.startswith("_self_")}
     held = {name: [*filter(_is_optimizer, members_of(value))] for name, value in own.items()}
     return {name: optimizers for name, optimizers in held.items() if optimizers}
 
 
-def is_ours(optimizer: Any) -> bool:
+def is_ours(optimizer: object) -> bool:
     """Whether this is one of our Keras wrappers."""
     return hasattr(optimizer, "_tfls_wrapping")
 
 
-def is_built_in(optimizer: Any) -> bool:
+def is_built_in(optimizer: object) -> bool:
     """Whether this is Keras's own `LossScaleOptimizer`."""
     return is_wrapper(optimizer) and not is_ours(optimizer)
 
 
-def optimizers_of(model: Any) -> list[Any]:
+def optimizers_of(model: Model) -> list[KerasOptimizer]:
     """The compiled optimizer, and those that a custom step keeps in attributes, once each."""
     return list({id(one): one for held in _held(model).values() for one in held}.values())
 
 
-def in_own_attributes(model: Any) -> dict[str, Any]:
+def in_own_attributes(model: Model) -> dict[str, Any]:
     """The optimizers that are attributes of the model, and not in a container, by name."""
     return {name: vars(model)[name] for name in _held(model) if _is_optimizer(vars(model)[name])}
 
 
-def iterations_of(model: Any) -> int:
+def iterations_of(model: Model) -> int:
     """How many steps the model's optimizers have applied, all together."""
     return sum(int(optimizer.iterations.numpy()) for optimizer in optimizers_of(model))
 
@@ -108,12 +109,12 @@ def set_scale(wrapper: Any, scale: float, good_steps: int | None) -> None:
         wrapper.initial_scale = scale
 
 
-def was_wrapped(optimizer: Any) -> bool:
+def was_wrapped(optimizer: KerasOptimizer) -> bool:
     """Whether Keras's wrapper was taken off this optimizer."""
     return _WAS_WRAPPED in vars(optimizer)
 
 
-def suits_a_wrapper(optimizer: Any) -> bool:
+def suits_a_wrapper(optimizer: KerasOptimizer) -> bool:
     """Whether this optimizer had Keras's wrapper, or a step has called its `scale_loss`."""
     return was_wrapped(optimizer) or _SCALES_LOSS in vars(optimizer)
 
@@ -141,7 +142,7 @@ def _take_off(optimizer: Any) -> Any:
     return optimizer
 
 
-def take_wrappers_off(model: Any) -> None:
+def take_wrappers_off(model: Model) -> None:
     """Puts each bare optimizer in the place of Keras's wrapper around it."""
     for name in _held(model):
         value = vars(model)[name]

@@ -7,12 +7,14 @@ import contextvars
 import types
 import warnings
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import tensorflow as tf
 
 from tf_lossscale._tf import patches
 from tf_lossscale._tf.keras_models import KERAS_2_JIT_COMPILE, PLAIN_STEP
+from tf_lossscale._types import Listing, Model, Variable
 from tf_lossscale.adapters.model.batch import Batch, log_nan_for_no_batch, state_of
 from tf_lossscale.adapters.model.bypass import refuse_bypass
 from tf_lossscale.graph_rewrite.function import rewrite
@@ -23,17 +25,17 @@ _plain = tf.autograph.experimental.do_not_convert
 _tracing = contextvars.ContextVar[Any]("model", default=None)
 
 
-def has_stand_in(model: Any) -> bool:
+def has_stand_in(model: Model) -> bool:
     """Whether the model's `train_step` is one of ours."""
     return hasattr(vars(model).get("train_step"), PLAIN_STEP)
 
 
-def plain_step(model: Any) -> Any:
+def plain_step(model: Model) -> Any:
     """The model's `train_step` as the user wrote it."""
     return getattr(model.train_step, PLAIN_STEP, model.train_step)
 
 
-def replace_step(model: Any, step: Callable[..., Any]) -> None:
+def replace_step(model: Model, step: Callable[..., Any]) -> None:
     """Puts `step` in the place of the model's `train_step`."""
 
     def train_step(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -52,7 +54,12 @@ class ScaledStep:
     """
 
     def __init__(
-        self, keras: Any, model: Any, scaler: LossScaler, protect: Any, options: dict[str, Any]
+        self,
+        keras: ModuleType,
+        model: Model,
+        scaler: LossScaler,
+        protect: Listing,
+        options: dict[str, Any],
     ) -> None:
         self._model, self._scaler, self._step = model, scaler, plain_step(model)
         strategy = model.distribute_strategy
@@ -72,7 +79,7 @@ class ScaledStep:
             compiled = strategy.num_replicas_in_sync == 1
         self._leaves_out_xla = compiled is False
 
-        def protected() -> list[Any]:
+        def protected() -> list[Variable]:
             return [*state_of(model, protected_variables(model)), *protected_variables(protect)]
 
         # Keras 2 runs AutoGraph on a custom step, and Keras 3 does not.

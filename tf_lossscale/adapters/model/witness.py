@@ -14,6 +14,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_lossscale._tf import patches
+from tf_lossscale._types import Model
 from tf_lossscale.diagnosis.api import diagnose_at_stall
 from tf_lossscale.diagnosis.program import named_leaves
 from tf_lossscale.monitoring.evidence import Scene, Witness
@@ -24,7 +25,7 @@ from tf_lossscale.scaler import LossScaler
 class FitWitness(Witness):
     """Stands before a model's training function, from `attend` until `leave`."""
 
-    def __init__(self, model: Any, scaler: LossScaler) -> None:
+    def __init__(self, model: Model, scaler: LossScaler) -> None:
         super().__init__(None)
         self._model, self._scaler, self._function = model, scaler, model.train_function
         each = model.steps_per_execution
@@ -34,7 +35,7 @@ class FitWitness(Witness):
         self._iterator: weakref.ref[Any] | None = None
 
     @classmethod
-    def attend(cls, model: Any, scaler: LossScaler) -> FitWitness:
+    def attend(cls, model: Model, scaler: LossScaler) -> FitWitness:
         """The witness of the `fit` that is beginning. Its callbacks share one for each scaler."""
         witness = model.train_function
         if isinstance(witness, cls) and witness._was_called:  # An earlier `fit` has raised.

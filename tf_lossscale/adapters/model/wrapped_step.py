@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from tf_lossscale._tf import patches
 from tf_lossscale._tf.keras_models import held_by, on_compile
+from tf_lossscale._types import Model
 from tf_lossscale.adapters.model.batch import Batch, log_nan_for_no_batch
 from tf_lossscale.adapters.model.step import has_stand_in, replace_step
 from tf_lossscale.scaler import LossScaler
@@ -27,7 +28,7 @@ def look_for_models(model_type: Any, wrapper_type: type[Any]) -> None:
     make_train_function = model_type.make_train_function
 
     @functools.wraps(make_train_function)
-    def look_and_make(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def look_and_make(model: Model, *args: Any, **kwargs: Any) -> Any:
         if model.train_function is None:
             _look_after(model, wrapper_type)
         return make_train_function(model, *args, **kwargs)
@@ -35,7 +36,7 @@ def look_for_models(model_type: Any, wrapper_type: type[Any]) -> None:
     patches.COMPILED_MODELS.put(model_type, "make_train_function", look_and_make)
 
 
-def _look_after(model: Any, wrapper_type: type[Any]) -> None:
+def _look_after(model: Model, wrapper_type: type[Any]) -> None:
     @tf.autograph.experimental.do_not_convert
     def scalers() -> list[LossScaler]:
         wrappers: list[Any] = [one for one in held_by(model) if isinstance(one, wrapper_type)]
@@ -48,7 +49,7 @@ def _look_after(model: Any, wrapper_type: type[Any]) -> None:
 
 
 def _guarded(
-    model: Any, step: Callable[..., Any], scalers: Callable[[], list[LossScaler]]
+    model: Model, step: Callable[..., Any], scalers: Callable[[], list[LossScaler]]
 ) -> Callable[..., Any]:
     def train_step(*args: Any, **kwargs: Any) -> Any:
         if not scalers():  # It was compiled again, with another optimizer.

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_lossscale._types import Variable
 from tf_lossscale.graph_rewrite.view import op_kinds
 from tf_lossscale.graph_rewrite.view.facts import is_zero
 from tf_lossscale.graph_rewrite.view.graph import Body, Library, Node, Value, reach
@@ -56,7 +57,7 @@ _EPSILON = 1e-6
 
 
 def refuse_distorted(
-    grads: Sequence[tf.Tensor], variables: Sequence[Any], scale: tf.Variable, call: str
+    grads: Sequence[tf.Tensor], variables: Sequence[Variable], scale: tf.Variable, call: str
 ) -> None:
     """Raises if a graph shows that one of these gradients is not in proportion to the scale.
 

@@ -17,6 +17,7 @@ from tf_lossscale._tf.ops import set_input
 from tf_lossscale._tf.strategies import local_replica, users_thread
 from tf_lossscale._tf.tapes import on_backward_pass
 from tf_lossscale._tf.traces import at_end_of_trace, kept_on, open_graphs
+from tf_lossscale._types import Gradient, Nest, Variable
 from tf_lossscale.adapters.wrapper.courier import Courier
 from tf_lossscale.adapters.wrapper.degrees import refuse_distorted
 from tf_lossscale.adapters.wrapper.notes import SPENDERS
@@ -44,12 +45,12 @@ def missing_call(name: str) -> ValueError:
     )
 
 
-def _tensors(grads: Any) -> list[tf.Tensor]:
+def _tensors(grads: Nest[Gradient]) -> list[tf.Tensor]:
     present = (grad for grad in tf.nest.flatten(grads) if grad is not None)
     return [tf.convert_to_tensor(values_of(grad)) for grad in present]
 
 
-def _supersede(grads: Any) -> None:
+def _supersede(grads: Nest[Gradient]) -> None:
     """Marks scaled gradients as not to be applied, and refuses those that are not scaled."""
     for tensor in _tensors(grads):
         if measured_by(tensor) is not None:
@@ -79,7 +80,7 @@ class Handover:
         self._spenders: dict[frozenset[int], int] = {}
         self.courier = Courier(self._flights)
 
-    def scale(self, loss: Any) -> Any:
+    def scale(self, loss: Nest[tf.Tensor]) -> Nest[tf.Tensor]:
         """The loss, or a nest of them, times the scale."""
         flight, notes = self._flights.here, self.courier.notes()
         if flight.tally.updates:
@@ -144,7 +145,9 @@ class Handover:
             scale = tf.where(made, flight.notes.scale, math.inf)
         flight.notes = flight.notes._replace(scale=scale)
 
-    def _unscale(self, grads: Any, variables: Sequence[Any] = ()) -> tuple[Any, GradientStats]:
+    def _unscale(
+        self, grads: Nest[Gradient], variables: Sequence[Variable] = ()
+    ) -> tuple[Any, GradientStats]:
         """Unscales by the scale that the loss got, even if there has been an update since."""
         flight = self._flights.here
         if flight.tally.scalings and not flight.tally.usable:
@@ -161,7 +164,7 @@ class Handover:
             scale = flight.tally.scale if by_edge else notes.scale
         return self._scaler.unscale(grads, notes.loss, scale=scale)
 
-    def unscale(self, grads: Any) -> tuple[Any, GradientStats]:
+    def unscale(self, grads: Nest[Gradient]) -> tuple[Any, GradientStats]:
         """The gradients at their true size. What was found in them is kept for `finish`."""
         self._require(lambda tally: tally.scalings, self._scale_call)
         grads, stats = self._unscale(grads)
@@ -173,7 +176,7 @@ class Handover:
             kept_on(tf.compat.v1.get_default_graph(), self, list).extend(_tensors(grads))
         return grads, stats
 
-    def _pay(self, variables: Sequence[Any]) -> Callable[[], None]:
+    def _pay(self, variables: Sequence[Variable]) -> Callable[[], None]:
         """Raises unless a scaled loss is left for these variables. Gives what spends it."""
         keys = frozenset(id(copies_of(variable)[0]) for variable in variables)
         spender = self._spenders.setdefault(keys, len(self._spenders) % SPENDERS + 1)
@@ -190,7 +193,7 @@ class Handover:
             self._confirm(flight.notes.pays(spender), self._scale_call)
         return spend
 
-    def finish(self, grads: Sequence[Any], variables: Sequence[Any]) -> GradientStats:
+    def finish(self, grads: Sequence[Gradient], variables: Sequence[Variable]) -> GradientStats:
         """Ends the step, and gives what unscaling found, before any clipping could hide it."""
         if any(hasattr(values_of(grad), _SUPERSEDED) for grad in grads):
             raise missing_call(self._unscale_call)
@@ -206,7 +209,7 @@ class Handover:
         amaxes = tf.where(tf.math.is_finite(scale), stats.per_tensor_amax, math.inf)
         return GradientStats.from_per_tensor_amax(amaxes, stats.loss_finite, scale)
 
-    def _verdict(self, grads: Sequence[Any]) -> GradientStats:
+    def _verdict(self, grads: Sequence[Gradient]) -> GradientStats:
         flight = self._flights.here
         tally, found = flight.tally, [measured_by(one) for one in _tensors(grads)]
         if found and found[0] is not None and all(one is found[0] for one in found):
@@ -217,7 +220,9 @@ class Handover:
         made = ancestors([one.op for one in _tensors(grads)]) if in_xla_context() else ()
         return flight.notes.stats(nan_may_go=any(map(_may_lose_nan, made)))  # type: ignore[no-any-return]
 
-    def unscale_and_finish(self, grads: Any, variables: Sequence[Any]) -> tuple[Any, GradientStats]:
+    def unscale_and_finish(
+        self, grads: Nest[Gradient], variables: Sequence[Variable]
+    ) -> tuple[Any, GradientStats]:
         """Both in one call, which leaves nothing to be noted in between."""
         spend = self._pay(variables)
         results = self._unscale(grads, variables)
@@ -231,11 +236,11 @@ class SessionHandover:
     def __init__(self, scaler: LossScaler) -> None:
         self._scaler = scaler
 
-    def scale(self, loss: Any) -> Any:
+    def scale(self, loss: Nest[tf.Tensor]) -> Nest[tf.Tensor]:
         """The loss times the scale."""
         return scale_for_a_wrapper(self._scaler, loss)
 
-    def unscale(self, grads: Any) -> tuple[Any, GradientStats]:
+    def unscale(self, grads: Nest[Gradient]) -> tuple[Any, GradientStats]:
         """Unscales the gradients of the loss that was scaled last."""
         flight = self._scaler._flights.here
         grads, stats = self._scaler._unscale(grads, flight.loss_finite, flight.scale)
@@ -247,7 +252,7 @@ class SessionHandover:
             graph = graph.outer_graph
         return kept_on(graph, self, list)
 
-    def finish(self, grads: Sequence[Any], variables: Sequence[Any]) -> GradientStats:
+    def finish(self, grads: Sequence[Gradient], variables: Sequence[Variable]) -> GradientStats:
         """What unscaling found in the backward passes that these gradients are made of."""
         every_pass = self._unscaled(tf.compat.v1.get_default_graph())
         if not every_pass:
@@ -271,7 +276,7 @@ def _combined(passes: Sequence[GradientStats]) -> GradientStats:
     return stats
 
 
-def scale_for_a_wrapper(scaler: LossScaler, loss: Any) -> Any:
+def scale_for_a_wrapper(scaler: LossScaler, loss: Nest[tf.Tensor]) -> Nest[tf.Tensor]:
     """The loss times a scale that each half-precision loss so far can carry."""
     loss, flight = tf.nest.map_structure(tf.convert_to_tensor, loss), scaler._flights.here
     types = {one.dtype for one in tf.nest.flatten(loss)} & {tf.float16, tf.bfloat16}
@@ -287,7 +292,7 @@ def scale_for_a_wrapper(scaler: LossScaler, loss: Any) -> Any:
     return scaler.scale(loss, scale=scale)
 
 
-def with_verdict(grads: Any, stats: GradientStats) -> Any:
+def with_verdict(grads: Nest[Gradient], stats: GradientStats) -> Any:
     """The gradients, all NaN if any is bad.
 
     They may go through a sum, a variable or another function, where we cannot follow them. So

@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_lossscale._tf.discarding import Discarded
+from tf_lossscale._types import Gradient, Listing, Optimizer, Variable
 from tf_lossscale.adapters.wrapper.handover import Handover, SessionHandover
 from tf_lossscale.gradients.stats import GradientStats
 from tf_lossscale.scaler import LossScaler
@@ -26,7 +27,7 @@ class Wrapping:
     """
 
     def __init__(
-        self, scaler: LossScaler, protect: Any, scale_call: str, unscale_call: str
+        self, scaler: LossScaler, protect: Listing, scale_call: str, unscale_call: str
     ) -> None:
         self.scaler, self._protect = scaler, protect
         self.children: dict[str, Any] = {"scaler": scaler}
@@ -47,15 +48,15 @@ class Wrapping:
         # A checkpoint may hold copies of the protected variables, which equal the model's own.
         self.children.update(handover=self.handover.courier.variable, protected=Discarded())
 
-    def protected(self) -> list[Any]:
+    def protected(self) -> list[Variable]:
         """The variables that `protect` names by now."""
         return state_in(self._protect)
 
     def apply(
         self,
-        optimizer: Any,
-        grads: Sequence[Any],
-        variables: Sequence[Any],
+        optimizer: Optimizer | None,
+        grads: Sequence[Gradient],
+        variables: Sequence[Variable],
         stats: GradientStats,
         apply: Callable[[list[Any]], Any],
         **steps: Callable[[], Any],

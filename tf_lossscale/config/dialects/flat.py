@@ -23,7 +23,7 @@ def axon(config: Settings) -> Rule:
         growth_interval=config.get("period", check=checks.count, default=2000),
         **_scale_and_floor(config, "init_scale", 2.0**15),
     )
-    rules = {
+    rules: dict[str, Rule] = {
         "identity": Identity(),
         "static": Static(scale=dynamic.initial_scale),
         "dynamic": dynamic,
