@@ -113,7 +113,8 @@ class Interpreter(abc.ABC, Generic[Item]):
         return draws[count]
 
     def _run_frame(self, frame: Frame, arguments: Sequence[Any]) -> list[Any]:
-        if frame.body.cyclic and (loops := [s for s in frame.running if s.node.type == "Enter"]):
+        sites = frame.running if frame.body.back_edges else ()
+        if loops := [site for site in sites if site.node.type == "Enter"]:
             raise cannot_diagnose(
                 f"{loops[0].node.name} is in a TensorFlow 1 loop. Call "
                 "`tf.compat.v1.enable_control_flow_v2()` before building it."

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_lossscale.graph_rewrite.decide.frames import Frame, Framing, bindings, bound
+from tf_lossscale.graph_rewrite.decide.frames import Frame, Framing
 from tf_lossscale.graph_rewrite.find.regions import Region
+from tf_lossscale.graph_rewrite.find.walker import Walker
 from tf_lossscale.graph_rewrite.view import facts, op_kinds
 from tf_lossscale.graph_rewrite.view.graph import Body, Edge, Library, Node, Value
 from tf_lossscale.graph_rewrite.view.masks import Bits, union
-from tf_lossscale.graph_rewrite.view.variables import Variable
+from tf_lossscale.graph_rewrite.view.variables import Variable, bindings, bound
 
 #: Stands among the variables for data: an argument that is no scalar, an iterator or a queue.
 BATCH = 1
@@ -145,7 +146,7 @@ class Flow:
         return self._runs[key]
 
 
-class _Run:
+class _Run(Walker[Sources]):
     """One walk through a graph."""
 
     def __init__(
@@ -158,22 +159,16 @@ class _Run:
     ) -> None:
         self._flow, self._body, self._frame, self._variables = flow, body, frame, variables
         self._roots = flow.library.resources(body)
-        self._sources = dict(zip(body.inputs, arguments, strict=True))
-        self._updated_before = union(self._sources[v].updated for v in body.inputs if v.handle)
+        parameters = zip(body.inputs, arguments, strict=True)
+        self._updated_before = union(one.updated for value, one in parameters if value.handle)
         self._region_of: dict[Node, Region] = {}
         self._given: dict[Edge, Sources] = {}
         self._starts: set[Node] = set()
+        self._callees: dict[tuple[Node, int], Effects] = {}
         for region in frame.regions if frame else ():
             self._note(region)
         self.effects = Effects()
-        # A second round carries values along the back edges of TensorFlow 1 loops.
-        for _ in range(2 if body.cyclic else 1):
-            for node in body.nodes:
-                if node in body.live and node.type != "Placeholder":
-                    self._visit(node)
-                elif node.type == "Placeholder" and node.outputs[0] not in self._sources:
-                    self._sources[node.outputs[0]] = Sources(direct=BATCH)
-        self.effects.outputs = [self._peek(value) for value in body.outputs]
+        self.effects.outputs = self.walk(body, arguments)
 
     def _note(self, region: Region) -> None:
         own = [seed.node for seed in region.seeds if seed.node.backward]
@@ -190,9 +185,13 @@ class _Run:
     def _variable(self, value: Value) -> Variable | None:
         return self._variables.get(self._roots.get(value, value))
 
-    def _peek(self, value: Value) -> Sources:
+    def join(self, first: Sources, second: Sources) -> Sources:
+        return merged(first, second)
+
+    def read(self, value: Value, found: Sources | None) -> Sources:
         if value not in self._roots:
-            return self._sources.get(value, NOTHING)
+            is_fed = found is None and value.node.type == "Placeholder"
+            return Sources(direct=BATCH) if is_fed else found or NOTHING
         variable = self._variable(value)
         if variable is None:
             return Sources(direct=BATCH)
@@ -204,27 +203,18 @@ class _Run:
         self.effects.watched |= read & (self._flow.trainable | ~self.effects.written)
         self.effects.has_pass = True
 
-    def _visit(self, node: Node) -> None:
-        inputs = [self._peek(value) for value in node.inputs]
+    def visit(self, node: Node, inputs: list[Sources]) -> list[Sources]:
         if self._given:
             given = (self._given.get((node, slot), NOTHING) for slot in range(len(inputs)))
             inputs = list(map(merged, inputs, given))
         if node in self._starts:
             self._watch(self.effects.read)
-        if node.call is not None:
-            outputs = self._call(node, inputs)
-        elif self._flow.framing.is_finished_dataset_loop(node):
-            outputs = self._finished(node, inputs)
-        elif node.type == "IdentityN":
-            outputs = inputs
-        else:
-            outputs = [self._op(node, inputs)] * len(node.outputs)
-        region = self._region_of.get(node)
-        if region is not None:
-            outputs = self._in_pass(region, node, merged(*inputs), outputs)
-        elif node.backward and node.type in _FILLS and facts.is_zero(node.outputs[0]):
-            outputs = [Sources(direct=ZERO_FILLED)]
-        self._sources.update(zip(node.outputs, outputs, strict=True))
+        outputs = super().visit(node, inputs)
+        if node in self._region_of:
+            return self._in_pass(self._region_of[node], node, merged(*inputs), outputs)
+        if node.backward and node.type in _FILLS and facts.is_zero(node.outputs[0]):
+            return [Sources(direct=ZERO_FILLED)]
+        return outputs
 
     def _in_pass(
         self, region: Region, node: Node, read: Sources, outputs: list[Sources]
@@ -243,7 +233,12 @@ class _Run:
             for value, base, plain in zip(node.outputs, kept, outputs, strict=True)
         ]
 
-    def _op(self, node: Node, inputs: list[Sources]) -> Sources:
+    def op(self, node: Node, inputs: list[Sources]) -> list[Sources]:
+        if self._flow.framing.is_finished_dataset_loop(node):
+            return self._finished(node, inputs)
+        return [self._result(node, inputs)] * len(node.outputs)
+
+    def _result(self, node: Node, inputs: list[Sources]) -> Sources:
         kind = node.type
         if kind == "Const":
             (value,) = node.outputs
@@ -317,41 +312,35 @@ class _Run:
         self._flow.runs_finished_steps = True
         return [merged(Sources(direct=BATCH), *inputs)] * len(node.outputs)
 
-    def _call(self, node: Node, inputs: list[Sources]) -> list[Sources]:
+    def call(self, node: Node, inputs: list[Sources]) -> list[Sources]:
         assert node.call is not None
-        call, flow = node.call, self._flow
-        if all(flow.framing.is_finished(node, name) for name in call.bodies):
+        call = node.call
+        if all(self._flow.framing.is_finished(node, name) for name in call.bodies):
             return self._finished(node, inputs)
-        frames = self._frame.children.get(node) if self._frame else None
-        callees = list(zip(call.functions, frames or [None] * len(call.functions), strict=True))
-        variables = bindings(flow.library, self._body, self._variables, node)
-
-        def run(name: str, frame: Frame | None) -> Effects:
-            body = frame.body if frame else flow.library.body(node, name)
-            return flow.run(body, frame, bound(body, variables), arguments)
-
-        arguments = inputs[call.first_argument :]
-        steering = merged(*inputs[: call.first_argument])
+        outputs, steerers = self.cross(node, inputs)
+        steering = merged(*steerers)
         if call.kind == "branch" and (
-            node.inputs[0].dtype.is_integer or self._are_data(arguments, node.outputs)
+            node.inputs[0].dtype.is_integer or self._are_data(inputs[1:], node.outputs)
         ):
             steering = steering.as_index()
-        while call.kind == "loop":
-            following = list(map(merged, arguments, run(*callees[0]).outputs))
-            if following == arguments:
-                steering = run(*callees[1]).outputs[0]
-                break
-            arguments = following
-        outputs = arguments if call.kind == "loop" else [NOTHING] * len(node.outputs)
-        for name, frame in callees:
-            effects = run(name, frame)
-            if effects.has_pass:
-                self._watch(self.effects.read | effects.watched)
-            self.effects.read |= effects.read
-            for write, sources in effects.writes.items():
-                self._write(node, write, merged(sources, steering))
-                if frame is None:
-                    flow.frameless.add((node, write.variable))
-            if call.kind != "loop":
-                outputs = list(map(merged, outputs, effects.outputs))
+        for at in range(len(call.functions)):
+            self._take_over(node, at, steering)
         return [merged(one, steering) for one in outputs]
+
+    def function(self, call: Node, at: int, arguments: list[Sources]) -> list[Sources]:
+        flow, frame = self._flow, self._frame and self._frame.child(call, at)
+        body = frame.body if frame else flow.library.callee(call, at)
+        variables = bound(body, bindings(flow.library, self._body, self._variables, call))
+        self._callees[call, at] = flow.run(body, frame, variables, arguments)
+        return self._callees[call, at].outputs
+
+    def _take_over(self, call: Node, at: int, steering: Sources) -> None:
+        """What one of a call's functions reads and writes, the call does."""
+        effects = self._callees[call, at]
+        if effects.has_pass:
+            self._watch(self.effects.read | effects.watched)
+        self.effects.read |= effects.read
+        for write, sources in effects.writes.items():
+            self._write(call, write, merged(sources, steering))
+            if not (self._frame and self._frame.child(call, at)):
+                self._flow.frameless.add((call, write.variable))

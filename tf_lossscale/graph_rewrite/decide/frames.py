@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from tf_lossscale._tf.functions import copy_function_graph, must_compile, traced_ops
 from tf_lossscale.graph_rewrite.find.regions import Region, find_regions
-from tf_lossscale.graph_rewrite.view import facts
 from tf_lossscale.graph_rewrite.view.graph import Body, Library, Node, Value
-from tf_lossscale.graph_rewrite.view.variables import Variable
+from tf_lossscale.graph_rewrite.view.variables import Variable, bindings, bound
+from tf_lossscale.graph_rewrite.view.writes import leaves
 
 #: The name scope of every op that the rewrite adds.
 REWRITE_SCOPE = "tfls_rewritten"
@@ -84,6 +84,10 @@ class Frame:
         """The frames of one call."""
         return [frame for frame in self.children.get(node, ()) if frame is not None]
 
+    def child(self, node: Node, at: int) -> Frame | None:
+        """The frame, if there is one, of the function at this position among a call's."""
+        return self.children[node][at] if node in self.children else None
+
     @functools.cached_property
     def call_sites(self) -> dict[Frame, list[Node]]:
         """Each frame directly below, with the ops that call it."""
@@ -98,20 +102,6 @@ class Frame:
         yield from self.rounds or [self]
         for frame in self.call_sites:
             yield from frame.walk()
-
-
-def bindings(
-    library: Library, body: Body, variables: Mapping[Value, Variable], call: Node
-) -> tuple[Variable | None, ...]:
-    """The variable, if any, that each argument of a call stands for."""
-    roots = library.resources(body)
-    return tuple(variables.get(roots.get(argument, argument)) for argument in call.arguments)
-
-
-def bound(callee: Body, arguments: tuple[Variable | None, ...]) -> dict[Value, Variable]:
-    """A function's `variables`, given the `bindings` of its call."""
-    pairs = zip(callee.inputs, arguments, strict=True)
-    return {parameter: variable for parameter, variable in pairs if variable is not None}
 
 
 def dataset_loop_body(library: Library, node: Node) -> Iterator[Node]:
@@ -174,7 +164,7 @@ class Framing:
                 if name not in node.call.bodies or not self._callee_has_them(node, name):
                     children.append(None)
                     continue
-                inner = self._is_differentiated(frame, node, arguments)
+                inner = self._is_differentiated(frame, node)
                 use = name, node if name in self.apart else node.call, arguments, inner
                 if use not in made:
                     made[use] = self._child(frame, name, arguments, inner)
@@ -197,27 +187,13 @@ class Framing:
             region.inner |= inner
         return child if child.spans else None
 
-    def _is_differentiated(
-        self, frame: Frame, node: Node, arguments: tuple[Variable | None, ...]
-    ) -> bool:
+    def _is_differentiated(self, frame: Frame, node: Node) -> bool:
         """Whether a call is part of a forward pass, so that any gradient in it is a penalty's."""
         assert node.call is not None
         seeds = {seed for region in frame.regions for seed in region.seeds}
         readers = (n for value in node.outputs if value not in seeds for n, _ in value.consumers)
         if not any(n.backward and n.call and n.call.kind == node.call.kind for n in readers):
             return False
-        written = (arguments[at] for at in self._written_arguments(node))
+        found = leaves(self._library, frame.body, node)
+        written = (frame.variables.get(leaf.handle) for leaf in found)
         return not any(variable and variable.trainable for variable in written)
-
-    def _written_arguments(self, call: Node) -> Iterator[int]:
-        assert call.call is not None
-        for name in call.call.functions:
-            body = self._library.body(call, name)
-            roots = self._library.resources(body)
-            for node in body.nodes:
-                slots = range(len(node.inputs))
-                if node.call is not None:
-                    written = [node.arguments[at] for at in self._written_arguments(node)]
-                else:
-                    written = [node.inputs[slot] for slot in slots if facts.writes(node, slot)]
-                yield from (body.inputs.index(roots[v]) for v in written if roots[v] in body.inputs)

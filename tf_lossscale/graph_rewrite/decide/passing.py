@@ -5,41 +5,14 @@ A copy that is put back also undoes what other workers or threads have written s
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable
 
 from tf_lossscale._tf.control_flow import in_v1_loop
-from tf_lossscale._tf.functions import function_definition
 from tf_lossscale._tf.handles import is_ref
 from tf_lossscale.graph_rewrite.decide.frames import Frame
-from tf_lossscale.graph_rewrite.view import facts, op_kinds
-from tf_lossscale.graph_rewrite.view.graph import Body, Library, Node, Value, reach
-
-
-class Leaf(NamedTuple):
-    """An op that writes a variable, however deep in calls, and that variable at the top."""
-
-    handle: Value
-    op: Node
-    compiled: bool = False
-
-
-def leaves(library: Library, body: Body, node: Node) -> Iterator[Leaf]:
-    """The writes that one op of a graph makes, by itself or in the functions that it calls."""
-    roots = library.resources(body)
-    if node.call is None:
-        for slot, value in enumerate(node.inputs):
-            if value in roots and facts.writes(node, slot):
-                yield Leaf(roots[value], node)
-        return
-    for name in node.call.functions:
-        callee, attributes = library.body(node, name), function_definition(body.graph, name).attr
-        compiled = "_XlaMustCompile" in attributes and attributes["_XlaMustCompile"].b
-        arguments = dict(zip(callee.inputs, node.arguments, strict=True))
-        for inner in (one for one in callee.nodes if one in callee.live):
-            for leaf in leaves(library, callee, inner):
-                if (argument := arguments.get(leaf.handle)) in roots:
-                    yield Leaf(roots[argument], leaf.op, leaf.compiled or compiled)
+from tf_lossscale.graph_rewrite.view import op_kinds
+from tf_lossscale.graph_rewrite.view.graph import Library, Node, Value, reach
+from tf_lossscale.graph_rewrite.view.writes import Leaf, leaves
 
 
 class Passing:

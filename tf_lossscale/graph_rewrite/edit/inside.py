@@ -11,10 +11,10 @@ from tf_lossscale._tf.contexts import adding_ops
 from tf_lossscale._tf.functions import add_function, copy_function_graph, functions_in
 from tf_lossscale._tf.ops import set_attributes
 from tf_lossscale.graph_rewrite.decide.frames import REWRITE_SCOPE, Frame, Guard
-from tf_lossscale.graph_rewrite.decide.passing import leaves
 from tf_lossscale.graph_rewrite.edit.calls import Redirection
 from tf_lossscale.graph_rewrite.view.graph import Body, Library, Node
 from tf_lossscale.graph_rewrite.view.variables import Variable
+from tf_lossscale.graph_rewrite.view.writes import leaves
 
 
 def guard_inside(

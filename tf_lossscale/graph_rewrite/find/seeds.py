@@ -12,6 +12,7 @@ A wrong choice scales the other factor, which gives the same product.
 from __future__ import annotations
 
 from tf_lossscale.graph_rewrite.find.homogeneity import Homogeneity
+from tf_lossscale.graph_rewrite.find.walker import until_settled
 from tf_lossscale.graph_rewrite.view.facts import ignores_scale, is_zero, widens
 from tf_lossscale.graph_rewrite.view.graph import Body, Edge, Node, Value
 from tf_lossscale.graph_rewrite.view.op_table import groups_of
@@ -52,13 +53,8 @@ class _Search:
         self._backward = [node for node in body.nodes if node.backward]
         self._choices: dict[Node, list[tuple[int, ...]]] = {}
         self._odds: dict[Node, float] = {}
-        # Further rounds carry the odds along the back edges of TensorFlow 1 loops.
-        while True:
-            before = dict(self._odds)
-            for node in self._backward:
-                self._odds[node] = self._odds_of_outputs(node)
-            if not body.cyclic or before == self._odds:
-                break
+        for node in until_settled(body, self._backward, self._odds.copy):
+            self._odds[node] = self._odds_of_outputs(node)
 
     def last_ops(self) -> list[Node]:
         """The backward ops whose numbers the rest of the graph uses."""

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from tf_lossscale.graph_rewrite.find.homogeneity import Homogeneity, Size
+from tf_lossscale.graph_rewrite.find.walker import until_settled
 from tf_lossscale.graph_rewrite.view import op_kinds
 from tf_lossscale.graph_rewrite.view.facts import ignores_scale, is_zero, widens
 from tf_lossscale.graph_rewrite.view.graph import Body, Edge, Node, Value
@@ -59,13 +60,8 @@ class Tracking:
                 self.seeds_of[seed] = 1 << at
         self._guessed = union(self._given.values())
         nodes = [n for n in body.nodes if (n.backward and not n.is_seed) or widens(n)]
-        # Further rounds follow the back edges of TensorFlow 1 loops.
-        while True:
-            before = dict(self.seeds_of)
-            for node in nodes:
-                self._visit(node)
-            if not body.cyclic or before == self.seeds_of:
-                break
+        for node in until_settled(body, nodes, self.seeds_of.copy):
+            self._visit(node)
         self.carriers = {node: self.carriers[node] for node in nodes if node in self.carriers}
 
     def _visit(self, node: Node) -> None:

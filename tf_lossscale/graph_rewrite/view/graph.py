@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import tensorflow as tf
 
@@ -125,7 +124,7 @@ Edge = tuple[Node, int]
 """An op, and the position of one of its inputs."""
 
 
-def reach(start: Iterable[Node], step: Any) -> set[Node]:
+def reach(start: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> set[Node]:
     """Everything that `step`, such as `Node.predecessors`, leads to from `start`, inclusive."""
     found = set(start)
     pending = list(found)
@@ -157,7 +156,11 @@ def _in_order(nodes: list[Node]) -> Iterator[Node]:
 
 
 class Body:
-    """One graph. `live` holds the nodes that run: for a Session, those that `targets` need."""
+    """One graph.
+
+    Attributes:
+        back_edges: The tensors that a TensorFlow 1 loop hands on to its next round.
+    """
 
     def __init__(
         self,
@@ -181,7 +184,7 @@ class Body:
         self.inputs = [self.value_of(tensor) for tensor in getattr(graph, "inputs", ())]
         self.outputs = [self.value_of(tensor) for tensor in getattr(graph, "outputs", [])[:outputs]]
         self.calls = [node for node in self.nodes if node.call]
-        self.cyclic = any(node.type.endswith("NextIteration") for node in self.nodes)
+        self.back_edges = {n.outputs[0] for n in self.nodes if n.type.endswith("NextIteration")}
         self._targets = [self._by_name[op.name] for op in targets]
         for name, op in (traced or {}).items():
             if name in self._by_name:
@@ -196,7 +199,7 @@ class Body:
 
     @functools.cached_property
     def live(self) -> set[Node]:
-        """The nodes that run."""
+        """The nodes that run: for a Session, those that `targets` need."""
         needed = self._targets or [
             *(value.node for value in self.outputs),
             *(node for node in self.nodes if is_stateful(node.op)),
@@ -231,6 +234,11 @@ class Library:
             outputs = len(function_definition(graph, name).signature.output_arg)
             self._bodies[name] = Body(traced_function_graph(graph, name), (), outputs)
         return self._bodies[name]
+
+    def callee(self, caller: Node, at: int) -> Body:
+        """The function at this position among a call's."""
+        assert caller.call is not None
+        return self.body(caller, caller.call.functions[at])
 
     def nodes_within(self, nodes: Iterable[Node]) -> Iterator[Node]:
         """These nodes, and those of every function that they call, however deeply."""

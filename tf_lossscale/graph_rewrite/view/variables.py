@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -11,7 +11,7 @@ import tensorflow as tf
 from tf_lossscale._tf.handles import handle_contents, handle_of, stored_dtype
 from tf_lossscale._tf.strategies import distributed_container, is_server, strategy_of
 from tf_lossscale.graph_rewrite.view import op_kinds
-from tf_lossscale.graph_rewrite.view.graph import Body, Library, Value
+from tf_lossscale.graph_rewrite.view.graph import Body, Library, Node, Value
 from tf_lossscale.step.skipping import variable_name
 
 
@@ -93,3 +93,17 @@ def describe(body: Body, library: Library) -> dict[Value, Variable]:
         if is_server(device := outer.get(id(value.tensor), value.tensor).device):
             found[value] = dataclasses.replace(variable, server=device)
     return found
+
+
+def bindings(
+    library: Library, body: Body, variables: Mapping[Value, Variable], call: Node
+) -> tuple[Variable | None, ...]:
+    """The variable, if any, that each argument of a call stands for."""
+    roots = library.resources(body)
+    return tuple(variables.get(roots.get(argument, argument)) for argument in call.arguments)
+
+
+def bound(callee: Body, arguments: tuple[Variable | None, ...]) -> dict[Value, Variable]:
+    """A function's `variables`, given the `bindings` of its call."""
+    pairs = zip(callee.inputs, arguments, strict=True)
+    return {parameter: variable for parameter, variable in pairs if variable is not None}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tf_lossscale.graph_rewrite.decide.checker.marking import Marking
 from tf_lossscale.graph_rewrite.decide.frames import Frame
 from tf_lossscale.graph_rewrite.errors import unsafe_plan
 from tf_lossscale.graph_rewrite.find.regions import Region
@@ -9,102 +10,100 @@ from tf_lossscale.graph_rewrite.view import facts
 from tf_lossscale.graph_rewrite.view.graph import Body, Library, Node, Value
 from tf_lossscale.graph_rewrite.view.op_table import groups_of
 
-#: The power of the scale that a tensor carries; `None` for a zero, which suits any.
-Power = int | None
+#: The powers of the scale that a tensor may carry. In a safe plan there is one at most.
+Powers = frozenset[int]
+_ZERO: Powers = frozenset()
+_TRUE_SIZE: Powers = frozenset({0})
 
 
 def check_powers(root: Frame, library: Library) -> None:
     """Raises `RewriteError` for a plan whose scaling would change the graph's meaning."""
-    powers = _Powers(library)
     for frame in root.walk():
         for region in frame.passes:
-            powers.check(frame.body, region)
+            _check_inside(region, _Scaling(library))
+            _check_borders(region, frame.body)
 
 
-class _Powers:
+def _check_inside(region: Region, scaling: _Scaling) -> None:
+    """Each op that runs scaled gives the powers that the plan counts on."""
+    entering = {edge for edges in region.entries.values() for edge in edges}
+    leaving = {edge for exit_ in region.exits.values() for edge in exit_.readers}
+    zeros: set[Value] = set()
+
+    def arriving(node: Node, slot: int) -> Powers:
+        value = node.inputs[slot]
+        carried = value in region.scaled and (node, slot) not in leaving
+        if not carried and value.carrier and (value in zeros or facts.is_zero(value)):
+            return _ZERO
+        return frozenset({carried + ((node, slot) in entering)})
+
+    for node in sorted(region.scaled_nodes, key=lambda node: node.position):
+        if not (node.backward or facts.widens(node)):
+            raise unsafe_plan(node.traced, "an op of the forward pass would run scaled")
+        inputs = [arriving(node, slot) for slot in range(len(node.inputs))]
+        for value, powers in zip(node.outputs, scaling.outputs(node, inputs), strict=True):
+            if powers == _ZERO:
+                zeros.add(value)
+            elif powers != {int(value in region.scaled)}:
+                raise unsafe_plan(node.traced, "an output would be unscaled by the wrong power")
+
+
+def _check_borders(region: Region, body: Body) -> None:
+    """No other op gets a scaled tensor."""
+    leaving = {edge for exit_ in region.exits.values() for edge in exit_.readers}
+    reached = [node for edges in region.entries.values() for node, _ in edges]
+    for value in region.scaled:
+        if value.node not in region.scaled_nodes:
+            raise unsafe_plan(value.node.traced, "a true-size tensor would be unscaled")
+        if value in body.outputs and value not in region.exits:
+            raise unsafe_plan(value.node.traced, "a scaled tensor would be returned")
+        for reader, slot in value.consumers:
+            unaffected = (reader, slot) in leaving or facts.ignores_scale(reader)
+            if reader in body.live and not unaffected:
+                reached.append(reader)
+    for node in reached:
+        if node not in region.scaled_nodes:
+            raise unsafe_plan(node.traced, "a value outside the backward pass would be scaled")
+
+
+def _is_scaled(powers: Powers) -> bool:
+    return not powers <= _TRUE_SIZE
+
+
+class _Scaling(Marking[int]):
+    unmarked = _TRUE_SIZE
+
     def __init__(self, library: Library) -> None:
+        super().__init__()
         self._library = library
 
-    def check(self, body: Body, region: Region) -> None:
-        entering = {edge for edges in region.entries.values() for edge in edges}
-        leaving = {edge for exit_ in region.exits.values() for edge in exit_.readers}
-        zeros: set[Value] = set()
+    def visit(self, node: Node) -> list[Powers]:
+        return self.outputs(node, [self.marks_on(value) for value in node.inputs])
 
-        def power(node: Node, slot: int) -> Power:
-            value = node.inputs[slot]
-            carried = value in region.scaled and (node, slot) not in leaving
-            if not carried and value.carrier and (value in zeros or facts.is_zero(value)):
-                return None
-            return carried + ((node, slot) in entering)
+    def enter(self, call: Node, at: int, arguments: list[Powers]) -> list[Powers]:
+        return _Scaling(self._library).run(self._library.callee(call, at), arguments)
 
-        for node in sorted(region.scaled_nodes, key=lambda node: node.position):
-            if not (node.backward or facts.widens(node)):
-                raise unsafe_plan(node.traced, "an op of the forward pass would run scaled")
-            outputs = self._outputs(node, [power(node, slot) for slot in range(len(node.inputs))])
-            for value, found in zip(node.outputs, outputs, strict=True):
-                zeros.update([value] if found is None else [])
-                if found is not None and found != (value in region.scaled):
-                    raise unsafe_plan(node.traced, "an output would be unscaled by the wrong power")
-        for value in region.scaled:
-            if value.node not in region.scaled_nodes:
-                raise unsafe_plan(value.node.traced, "a true-size tensor would be unscaled")
-            if value in body.outputs and value not in region.exits:
-                raise unsafe_plan(value.node.traced, "a scaled tensor would be returned")
-            for reader, slot in value.consumers:
-                unaffected = (reader, slot) in leaving or facts.ignores_scale(reader)
-                if reader in body.live and not (unaffected or reader in region.scaled_nodes):
-                    raise unsafe_plan(
-                        reader.traced, "a value outside the backward pass would be scaled"
-                    )
-        for node, _ in entering:
-            if node not in region.scaled_nodes:
-                raise unsafe_plan(node.traced, "a value outside the backward pass would be scaled")
-
-    def _outputs(self, node: Node, inputs: list[Power]) -> list[Power]:
+    def outputs(self, node: Node, inputs: list[Powers]) -> list[Powers]:
         if node.type == "IdentityN":
             return inputs
-        if node.call is not None and (any(inputs) or node.backward):
-            return self._call(node, inputs)
-        result: Power = 0
-        if facts.makes_zeros(node):
-            result = None
-        elif not facts.ignores_scale(node):
-            options = [
-                {inputs[slot] for slot in group} - {None}
-                for group in groups_of(node)
-                if not any(one for slot, one in enumerate(inputs) if slot not in group)
-            ]
-            fitting = [powers for powers in options if len(powers) <= 1]
-            if any(inputs) and not fitting:
-                raise unsafe_plan(
-                    node.traced, f"{node.type} is not homogeneous in its scaled inputs"
-                )
-            result = (
-                None if set() in fitting else max((one.pop() or 0 for one in fitting), default=0)
-            )
-        return [result if value.carrier else 0 for value in node.outputs]
-
-    def _call(self, node: Node, inputs: list[Power]) -> list[Power]:
-        assert node.call is not None
-        call = node.call
-        arguments = inputs[call.first_argument :]
-        while True:
-            results = [self._function(node, name, arguments) for name in call.functions]
-            steering = results.pop() if call.kind == "loop" else inputs[: call.first_argument]
-            results += [arguments] if call.kind == "loop" else []
-            joined = [set(powers) - {None} for powers in zip(*results, strict=True)]
-            if any(steering) or any(len(powers) > 1 for powers in joined):
+        if node.call is not None and (node.backward or any(map(_is_scaled, inputs))):
+            outputs, deciding = self.through(node, inputs)
+            if _is_scaled(deciding) or any(len(powers) > 1 for powers in outputs):
                 raise unsafe_plan(node.traced, "a branch or a loop would depend on the scale")
-            outputs = [powers.pop() if powers else None for powers in joined]
-            if call.kind != "loop" or outputs == arguments:
-                return outputs
-            arguments = outputs
+            return outputs
+        result = _powers_of_result(node, inputs)
+        return [result if value.carrier else _TRUE_SIZE for value in node.outputs]
 
-    def _function(self, caller: Node, name: str, arguments: list[Power]) -> list[Power]:
-        body = self._library.body(caller, name)
-        powers = dict(zip(body.inputs, arguments, strict=True))
-        for node in body.nodes:
-            if node in body.live and node.type != "Placeholder":
-                outputs = self._outputs(node, [powers.get(value, 0) for value in node.inputs])
-                powers.update(zip(node.outputs, outputs, strict=True))
-        return [powers[value] for value in body.outputs]
+
+def _powers_of_result(node: Node, inputs: list[Powers]) -> Powers:
+    if facts.makes_zeros(node):
+        return _ZERO
+    if facts.ignores_scale(node):
+        return _TRUE_SIZE
+    scaled = [slot for slot, powers in enumerate(inputs) if _is_scaled(powers)]
+    groups = [group for group in groups_of(node) if all(slot in group for slot in scaled)]
+    options = [_ZERO.union(*(inputs[slot] for slot in group)) for group in groups]
+    fitting = [powers for powers in options if len(powers) <= 1]
+    if scaled and not fitting:
+        raise unsafe_plan(node.traced, f"{node.type} is not homogeneous in its scaled inputs")
+    return _ZERO if _ZERO in fitting else max(fitting, key=max, default=_TRUE_SIZE)

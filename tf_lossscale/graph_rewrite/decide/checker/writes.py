@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
-from tf_lossscale.graph_rewrite.decide.frames import Frame, Framing, bindings, bound
+from tf_lossscale.graph_rewrite.decide.checker.marking import Marking
+from tf_lossscale.graph_rewrite.decide.frames import Frame, Framing
 from tf_lossscale.graph_rewrite.errors import unsafe_plan
 from tf_lossscale.graph_rewrite.find.regions import Region
 from tf_lossscale.graph_rewrite.view import facts, op_kinds
 from tf_lossscale.graph_rewrite.view.graph import Body, Library, Node, Value
-from tf_lossscale.graph_rewrite.view.variables import Variable
+from tf_lossscale.graph_rewrite.view.variables import Variable, bindings, bound
 
 #: The passes whose measured gradients a tensor follows from; `None` stands for an unmeasured one.
 Taint = frozenset[Region | None]
@@ -59,7 +60,7 @@ def check_writes(
             raise unsafe_plan(node.traced, f"a skipped step would still write {variable.name}")
 
 
-class _Walk:
+class _Walk(Marking[Region | None]):
     """Finds the taint of a graph's `outputs`, and of the writes that it leaves `unguarded`.
 
     Without `own_passes` the graph is the inside of one backward op, and starts no gradient.
@@ -75,6 +76,7 @@ class _Walk:
         arguments: Sequence[Taint],
         own_passes: bool,
     ) -> None:
+        super().__init__()
         self._shared, self._body, self._frame, self._step = shared, body, frame, step
         self._variables, self._own_passes = variables, own_passes
         roots = shared.library.resources(body)
@@ -89,21 +91,19 @@ class _Walk:
             if region not in passes
             for node in (*region.nodes, *(seed.node for seed in region.seeds))
         }
-        self._taints = dict(zip(body.inputs, arguments, strict=True))
+        self._callees: dict[tuple[Node, int], _Walk] = {}
         self.unguarded: Writes = {}
-        for node in body.nodes * (2 if body.cyclic else 1):
-            if node in body.live and node.type != "Placeholder":
-                self._step = frame.round_of(node) if frame and frame.rounds else step
-                self._visit(node)
-        self.outputs = [self._taint(value) for value in body.outputs]
+        self.outputs = self.run(body, arguments)
 
-    def _taint(self, value: Value) -> Taint:
+    def marks_on(self, value: Value) -> Taint:
         if value in self._behind:
             return self._shared.stored.get((self._step, self._behind[value]), _CLEAN)
-        return self._taints.get(value, _CLEAN)
+        return super().marks_on(value)
 
-    def _visit(self, node: Node) -> None:
-        inputs = [self._taint(value) for value in node.inputs]
+    def visit(self, node: Node) -> list[Taint]:
+        if self._frame and self._frame.rounds:
+            self._step = self._frame.round_of(node)
+        inputs = [self.marks_on(value) for value in node.inputs]
         for slot in range(len(inputs)) if self._given else ():
             inputs[slot] |= {self._given[node, slot]} if (node, slot) in self._given else _CLEAN
         if node.call is not None:
@@ -115,16 +115,20 @@ class _Walk:
                 if value in self._behind and facts.writes(node, slot):
                     self._write(node, {(self._behind[value], node): taint})
         else:
-            return
+            return [_CLEAN] * len(node.outputs)
+        return [self._leaving(*pair) for pair in zip(node.outputs, outputs, strict=True)]
+
+    def _leaving(self, value: Value, taint: Taint) -> Taint:
+        """An output's taint, given that of what it is computed from."""
+        node = value.node
+        if value in self._measured:
+            return taint - {None} | {self._measured[value]}
+        if node in self._as_forward or (node.backward and not value.carrier):
+            return taint - {None}
         starts = self._own_passes and node.backward and (node.named or node.is_seed)
-        for value, taint in zip(node.outputs, outputs, strict=True):
-            if value in self._measured:
-                taint = taint - {None} | {self._measured[value]}
-            elif node in self._as_forward or (node.backward and not value.carrier):
-                taint -= {None}
-            elif starts and value.numeric and None not in taint and not facts.is_zero(value):
-                taint |= {None}
-            self._taints[value] = taint
+        if starts and value.numeric and None not in taint and not facts.is_zero(value):
+            return taint | {None}
+        return taint
 
     def _write(self, node: Node, writes: Writes) -> None:
         stored = self._shared.stored
@@ -146,36 +150,24 @@ class _Walk:
         call, shared = node.call, self._shared
         if all(shared.framing.is_finished(node, name) for name in call.bodies):
             return [_CLEAN.union(*inputs)] * len(node.outputs)
-        variables = bindings(shared.library, self._body, self._variables, node)
-        pairs = zip(variables, inputs[call.first_argument :], strict=True)
-        arguments = [_CLEAN if variable else taint for variable, taint in pairs]
-        while True:
-            walks = [
-                self._enter(node, at, variables, arguments) for at in range(len(call.functions))
-            ]
-            results = [walk.outputs for walk in walks]
-            steering = results.pop() if call.kind == "loop" else inputs[: call.first_argument]
-            results += [arguments] if call.kind == "loop" else []
-            outputs = [_CLEAN.union(*taints) for taints in zip(*results, strict=True)]
-            if call.kind != "loop" or outputs == arguments:
-                break
-            arguments = outputs
-        for walk in walks:
-            self._write(node, {key: one.union(*steering) for key, one in walk.unguarded.items()})
-        return [taint.union(*steering) for taint in outputs]
+        outputs, deciding = self.through(node, inputs)
+        for at in range(len(call.functions)):
+            writes = self._callees[node, at].unguarded
+            self._write(node, {key: taint | deciding for key, taint in writes.items()})
+        return [taint | deciding for taint in outputs]
 
-    def _enter(
-        self, node: Node, at: int, variables: tuple[Variable | None, ...], arguments: list[Taint]
-    ) -> _Walk:
-        assert node.call is not None
-        shared = self._shared
-        frames = self._frame.children.get(node) if self._frame else None
-        frame = frames[at] if frames else None
-        body = frame.body if frame else shared.library.body(node, node.call.functions[at])
+    def enter(self, call: Node, at: int, arguments: list[Taint]) -> list[Taint]:
+        shared, frame = self._shared, self._frame and self._frame.child(call, at)
+        body = frame.body if frame else shared.library.callee(call, at)
         step = frame if frame and frame.owned else self._step
-        own_passes = self._own_passes and not node.backward
+        own_passes = self._own_passes and not call.backward
+        variables = bindings(shared.library, self._body, self._variables, call)
+        # A variable's taint is in `stored`, where the function looks it up.
+        pairs = zip(variables, arguments, strict=True)
+        arguments = [_CLEAN if variable else taint for variable, taint in pairs]
         key = body, step, variables, tuple(arguments), own_passes
         if key not in shared.walks:
             inside = bound(body, variables)
             shared.walks[key] = _Walk(shared, body, frame, step, inside, arguments, own_passes)
-        return shared.walks[key]
+        self._callees[call, at] = shared.walks[key]
+        return shared.walks[key].outputs
