@@ -131,7 +131,7 @@ class Site:
     @functools.cached_property
     def is_record(self) -> bool:
         """Whether it writes a scaler's own state, which holds infinities and NaN on purpose."""
-        return update.__file__ in self.node.stack.text
+        return self.node.stack.passes_through(update.__file__)
 
     @property
     def position(self) -> list[int]:

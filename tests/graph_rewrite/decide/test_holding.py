@@ -97,6 +97,24 @@ def test_a_count_that_nothing_reads_is_held_only_if_an_optimizer_writes_it():
     assert reasons(step, [optimizer.iterations, mine]) == [Reason.OPTIMIZER, Reason.UNRELATED]
 
 
+@pytest.mark.parametrize("package", ["keras", "tf_keras"])
+def test_a_distributed_count_is_an_optimizers_by_who_writes_it_and_not_by_its_name(package):
+    keras = pytest.importorskip(package)
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    with strategy.scope():
+        weight, optimizer = tf.Variable(tf.ones([3])), keras.optimizers.SGD()
+        optimizer.build([weight])
+        first = tf.VariableAggregation.ONLY_FIRST_REPLICA
+        mine = tf.Variable(0, trainable=False, name="iteration", aggregation=first)
+
+    def step(x):
+        optimizer.apply_gradients([(gradient(lambda weight: weight * x, weight), weight)])
+        mine.assign_add(1)
+
+    found = reasons(lambda x: strategy.run(step, (x,)), [optimizer.iterations, mine])
+    assert found == [Reason.OPTIMIZER, Reason.UNRELATED]
+
+
 def test_a_running_mean_of_a_penalty_is_state_and_no_weight():
     weight, mean = tf.Variable(tf.ones([3])), state(0.0)
 
@@ -147,7 +165,8 @@ def descend(weight, loss_of, rate=1.0):
     weight.assign_sub(rate * gradient(loss_of, weight))
 
 
-def test_only_a_real_metric_is_one_and_the_loss_may_read_it():
+@pytest.mark.parametrize("convert", [lambda fn: fn, tf.function], ids=["plain", "autograph"])
+def test_only_a_real_metric_is_one_and_the_loss_may_read_it(convert):
     class Mine(tf.keras.metrics.Metric):
         def __init__(self):
             super().__init__()
@@ -159,8 +178,8 @@ def test_only_a_real_metric_is_one_and_the_loss_may_read_it():
         def result(self):
             return self.seen
 
-    weight, mean, mine = tf.Variable(tf.ones([3])), state(tf.zeros([3])), Mine()
-    baseline = tf.keras.metrics.Mean()
+    weight, mine, baseline = tf.Variable(tf.ones([3])), Mine(), tf.keras.metrics.Mean()
+    mean = tf.Variable(tf.zeros([3]), trainable=False, aggregation=tf.VariableAggregation.SUM)
 
     def update_state(x):
         mean.assign(0.9 * mean + 0.1 * x)
@@ -170,7 +189,7 @@ def test_only_a_real_metric_is_one_and_the_loss_may_read_it():
             update(x)
         descend(weight, lambda weight: weight * (x - baseline.result()))
 
-    assert reasons(step, [mean, mine.seen, baseline.total, baseline.count]) == [
+    assert reasons(convert(step), [mean, mine.seen, baseline.total, baseline.count]) == [
         Reason.STATE,
         Reason.METRIC,
         *[Reason.LOSSES_METRIC] * 2,

@@ -28,6 +28,19 @@ def test_names_do_not_make_a_forward_op_backward(scope):
     assert not any(node.backward or node.is_seed for node in body_of(forward).nodes)
 
 
+@pytest.mark.parametrize("name", ["imperative_grad", "_GradientsHelper", "func_graph_from_py_func"])
+def test_a_function_that_is_named_like_one_of_tensorflows_changes_nothing(name):
+    def call(fn, x):
+        return fn(x)
+
+    call.__code__ = call.__code__.replace(co_name=name)
+
+    def forward(x):
+        return through(lambda dy: call(tf.sign, dy))(x * call(tf.ones, [3]))
+
+    assert backward(body_of(lambda x: gradient(forward, x))) == ["Mul", "Mul", "Sign"]
+
+
 def test_a_pass_inside_a_custom_gradient_has_no_seed():
     def fn(x):
         return gradient(through(lambda dy: dy * gradient(tf.tanh, x)), x)

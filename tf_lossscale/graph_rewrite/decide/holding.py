@@ -1,18 +1,24 @@
-"""What a skipped step does to each variable that the step writes, decided by data flow."""
+"""What a skipped step does to each variable that the step writes, decided by data flow.
+
+    cursor --> batch --> forward pass --> gradient --> momentum --> weight --> average
+    CURSOR                    |                      FROM_GRADIENT   WEIGHT   FROM_WEIGHT
+                              v                                        ^
+                      moving mean: STATE                   count: COUNTER
+
+Where no edge tells, as of a count that nothing reads, `writers` says whose a variable is.
+"""
 
 from __future__ import annotations
 
 import enum
 import itertools
-import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from tf_lossscale.graph_rewrite.decide.flow import BATCH, MADE, ZERO_FILLED, Flow, Sources, Write
+from tf_lossscale.graph_rewrite.decide.flow import BATCH, MADE, ZERO_FILLED, Flow, Sources
 from tf_lossscale.graph_rewrite.decide.lineage import Lineage
+from tf_lossscale.graph_rewrite.decide.writers import metric_calls, optimizer_calls
 from tf_lossscale.graph_rewrite.view.masks import bits_of, disjoint, union
-
-_ITERATIONS = re.compile(r"(.*/)?iter(ations?)?(_\d+)?")
 
 
 class Reason(enum.Enum):
@@ -184,17 +190,11 @@ class _Holding:
 
     def _hold_what_optimizers_write(self) -> None:
         """Plain SGD's count is read by nothing, so only who writes it tells whose it is."""
-        free, latest, call = union(self._undecided()), 0, None
-        for write in self._flow.effects.writes if free else ():
-            bit = self._flow.bit(write.variable)
-            if bit & self._lineage.weights & self._held:
-                previous, call = call, write.op.stack.optimizer_call
-                latest = self._passes_of(bit) | (latest if call and call == previous else 0)
-            elif bit & free and _is_an_optimizers(write):
-                passes = (latest or self._nearest_update(bit)) | self._passes_of(bit)
-                self._set(bit, Decision(Reason.OPTIMIZER, passes))
-            if write.variable.spec.dtype.is_integer:
-                call = None  # A count ends its call. A loop makes the next from the same line.
+        free, weights = union(self._undecided()), self._lineage.weights & self._held
+        for call in optimizer_calls(self._flow, weights, free) if free else ():
+            for bit in bits_of(call.own):
+                passes = self._passes_of(call.weights) or self._nearest_update(bit)
+                self._set(bit, Decision(Reason.OPTIMIZER, passes | self._passes_of(bit)))
 
     def _with_whole_updates(self) -> dict[int, Decision]:
         """Passes whose updates share a slot or a counter are skipped together."""
@@ -213,35 +213,19 @@ class _Holding:
     def _keep_metrics_whole(self) -> None:
         """No edge joins a metric's total to its count, but one call of the metric writes both."""
         free = union(self._undecided())
-        for metric in self._metrics() if free else ():
-            passes = self._passes_of(metric)
-            reason = Reason.GRADIENTS_METRIC if passes else Reason.METRIC
-            if metric & self._flow.forward.reads:  # As a baseline of rewards is.
-                passes, reason = self._scaled, Reason.LOSSES_METRIC
-            for bit in bits_of(metric & free):
+        weights = self._lineage.weights
+        updates = weights | union(self._sources[bit].direct for bit in bits_of(weights))
+        for call in metric_calls(self._flow, excluded=updates) if free else ():
+            reason, passes = self._of_metric(call.variables)
+            for bit in bits_of(call.variables & free):
                 if passes or bit not in self._decided:
                     self._set(bit, Decision(reason, passes | self._passes_of(bit)))
 
-    def _metrics(self) -> list[int]:
-        """The variables that each call of a metric writes."""
-        weights = self._lineage.weights
-        updates = weights | union(self._sources[bit].direct for bit in bits_of(weights))
-        metrics: list[int] = []
-        stacks: set[str] = set()
-        call: str | None = None
-        for write in self._flow.effects.writes:
-            bit = self._flow.bit(write.variable)
-            stack = write.op.stack
-            is_metric = not bit & updates and (write.variable.summed or stack.in_metrics)
-            previous, call = call, stack.metric_call if is_metric else None
-            if call is not None:
-                # A loop over metrics calls each from one line. The next begins with a repeat.
-                if call != previous or stack.text in stacks:
-                    metrics.append(0)
-                    stacks = set()
-                metrics[-1] |= bit
-                stacks.add(stack.text)
-        return metrics
+    def _of_metric(self, variables: int) -> Decision:
+        if variables & self._flow.forward.reads:  # As a baseline of rewards is.
+            return Decision(Reason.LOSSES_METRIC, self._scaled)
+        passes = self._passes_of(variables)
+        return Decision(Reason.GRADIENTS_METRIC if passes else Reason.METRIC, passes)
 
     def _state(self, bit: int) -> Decision | None:
         """Any other numbers that a batch can spoil, but for a hand-made metric's total."""
@@ -252,10 +236,3 @@ class _Holding:
         if unread and variable.spec.shape.rank == 0 and not bit & self._overwritten:
             return None
         return Decision(Reason.STATE, self._scaled)
-
-
-def _is_an_optimizers(write: Write) -> bool:
-    # A distributed variable is written from another thread, whose stack shows no optimizer.
-    if write.op.stack.known and write.variable.strategy is None:
-        return write.op.stack.in_optimizer
-    return write.op.stack.in_optimizer or _ITERATIONS.fullmatch(write.variable.name) is not None
