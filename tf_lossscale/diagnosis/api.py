@@ -6,8 +6,7 @@ import dataclasses
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import tensorflow as tf
@@ -20,11 +19,20 @@ from tf_lossscale.diagnosis.interpreter import Shared, needs_what_was_left_out
 from tf_lossscale.diagnosis.layers import rows_of
 from tf_lossscale.diagnosis.magnitudes import peak
 from tf_lossscale.diagnosis.narrowed import Narrowing
-from tf_lossscale.diagnosis.program import Program, cannot_diagnose, named_leaves, trace
+from tf_lossscale.diagnosis.program import (
+    Args,
+    Kwargs,
+    Program,
+    Step,
+    cannot_diagnose,
+    named_leaves,
+    trace,
+)
 from tf_lossscale.diagnosis.result import Details, Diagnosis
 from tf_lossscale.diagnosis.scales import Scales, Search
 from tf_lossscale.diagnosis.twin import TwinRun
 from tf_lossscale.diagnosis.words import first_few, power
+from tf_lossscale.graph_rewrite.function import Rewritten
 from tf_lossscale.monitoring.evidence import CallWitness, Scene
 from tf_lossscale.step.skipping import unique_names, variable_name
 
@@ -34,7 +42,7 @@ _UNKNOWN = "These constants were float16 already, so the twin cannot show what r
 _NARROWED = "What Grappler's `auto_mixed_precision` then turns to float16 cannot be seen."
 
 
-def diagnose(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Diagnosis:
+def diagnose(step: Step, /, *args: object, **kwargs: object) -> Diagnosis:
     """Says which op breaks float16 in one training step, on which line, and which scales work.
 
     It runs `step(*args, **kwargs)` beside a float32 twin, on copies of the variables, and so
@@ -62,7 +70,7 @@ def diagnose(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Diagnosi
     return diagnose_program(trace(step, args, kwargs))
 
 
-def diagnose_at_stall(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Diagnosis:
+def diagnose_at_stall(step: Step, args: Args, kwargs: Kwargs) -> Diagnosis:
     """`diagnose`, where the user has not asked for it."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Tracing the step has given them once already.
@@ -70,7 +78,7 @@ def diagnose_at_stall(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return diagnose_program(dataclasses.replace(program, runs_python=False))
 
 
-def _scene_of(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Scene:
+def _scene_of(step: Rewritten, args: Args, kwargs: Kwargs) -> Scene:
     """A stall in this call of a rewritten step."""
     bound = inspect.signature(step).bind(*args, **kwargs)
 

@@ -13,8 +13,10 @@ from tf_lossscale._tf.eager_ops import run_op
 from tf_lossscale._tf.ops import is_stateful
 from tf_lossscale._tf.plain_variables import plain_variable
 from tf_lossscale.diagnosis.program import Program
-from tf_lossscale.graph_rewrite.view.facts import HALVES, writes
+from tf_lossscale.graph_rewrite.view.facts import writes
 from tf_lossscale.graph_rewrite.view.graph import Node
+from tf_lossscale.precision.dtypes import HALVES
+from tf_lossscale.precision.editing import changed_types
 
 _RANDOM = re.compile(r"Random|Multinomial|TruncatedNormal|CandidateSampler|^Stateful(Uni|Sta)")
 _PYTHON = re.compile(r"(Eager)?PyFunc\w*")
@@ -51,11 +53,12 @@ def _least_true_value(constant: tf.Tensor) -> tf.Tensor:
     return tf.clip_by_value(widen(constant), -limit, limit)
 
 
-def _attribute(value: Any, wide: bool) -> Any:
+def _attribute(value: Any) -> Any:
+    """What `get_attr` gave, as an eager op takes it."""
     if isinstance(value, list):
-        return [_attribute(part, wide) for part in value]
+        return [_attribute(part) for part in value]
     if isinstance(value, tf.DType):
-        return (tf.float32 if wide and value in HALVES else value).as_datatype_enum
+        return value.as_datatype_enum
     if hasattr(value, "unknown_rank"):
         return None if value.unknown_rank else [dimension.size for dimension in value.dim]
     return value
@@ -93,11 +96,10 @@ class Kernel:
             values = {name: op.get_attr(name) for name in op.node_def.attr if name[0] != "_"}
         if values.get("seed") or values.get("seed2"):
             values["seed2"] = values.get("seed2", 0) ^ _OTHER_STREAM
-        self._attributes = [
-            {name: _attribute(value, wide) for name, value in values.items()}
-            for wide in (False, True)
-        ]
-        self.has_half = self._attributes[0] != self._attributes[1] or any(
+        as_traced = {name: _attribute(value) for name, value in values.items()}
+        widened = {k: v for k, v in changed_types(op, HALVES, tf.float32).items() if k in values}
+        self._attributes = [as_traced, as_traced | widened]
+        self.has_half = bool(widened) or any(
             value.dtype in HALVES for value in (*node.inputs, *node.outputs)
         )
         self._narrowed = program.library.run_of(node)

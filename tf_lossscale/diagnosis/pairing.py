@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tf_lossscale._tf.functions import function_definition
 from tf_lossscale._tf.gradient_functions import gradient_function_name
 from tf_lossscale.graph_rewrite.view.graph import Body, Node
-from tf_lossscale.graph_rewrite.view.origins import stack_of
+from tf_lossscale.graph_rewrite.view.origins import StackFrame, stack_of
 
 _GRADIENT_SCOPE = re.compile(r"(.+)_grad(_\d+)?")
 _CUSTOM_GRADIENT = "tape_grad_fn"
@@ -33,7 +33,7 @@ class _Maker(NamedTuple):
     lines: tuple[int, ...]
 
 
-def _maker_of(frames: list[Any]) -> _Maker | None:
+def _maker_of(frames: list[StackFrame]) -> _Maker | None:
     for at in reversed(range(1, len(frames))):
         if frames[at].name == "inner_recompute_grad":
             return None  # It is a forward op again, with a line of its own.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from tf_lossscale.diagnosis.findings import Finding
 from tf_lossscale.diagnosis.layers import Row, row_name
 from tf_lossscale.diagnosis.magnitudes import EXPONENTS, LARGEST, SMALLEST, SMALLEST_NORMAL
 from tf_lossscale.diagnosis.words import first_few, power
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _RED, _AMBER, _BLUE, _GREY = "#c62828", "#e69500", "#2a6fb0", "#9e9e9e"
 # Each zone of exponents: where it ends, its colour and its name.
@@ -75,7 +78,7 @@ def _limits(rows: Sequence[Row], edges: np.ndarray, scale: float) -> tuple[float
     return low, high
 
 
-def _draw_zones(axes: Any, low: float, high: float) -> None:
+def _draw_zones(axes: Axes, low: float, high: float) -> None:
     start, middles = low, []
     for end, colour, _ in _ZONES:
         end = min(end, high)
@@ -93,7 +96,7 @@ def _zones(edges: np.ndarray) -> np.ndarray:
     return np.searchsorted([end for end, _, _ in _ZONES], edges[:-1] + 0.5)
 
 
-def _draw_row(axes: Any, at: int, row: Row, edges: np.ndarray) -> None:
+def _draw_row(axes: Axes, at: int, row: Row, edges: np.ndarray) -> None:
     floor = at + 0.45
     axes.axhline(floor, color="0.85", linewidth=0.4, zorder=1)
     if row.counts.any():
@@ -109,7 +112,7 @@ def _draw_row(axes: Any, at: int, row: Row, edges: np.ndarray) -> None:
         axes.text(0.01, at, text, transform=place, va="center", fontsize=6.5, color="0.3")
 
 
-def _draw_stripes(axes: Any, rows: Sequence[Row], edges: np.ndarray) -> None:
+def _draw_stripes(axes: Axes, rows: Sequence[Row], edges: np.ndarray) -> None:
     """Where rows are too thin for a histogram, darker means more values."""
     to_rgba = require("matplotlib.colors", "plot").to_rgba
     colours = np.array([to_rgba(_ZONES[zone][1]) for zone in _zones(edges)])
@@ -119,7 +122,7 @@ def _draw_stripes(axes: Any, rows: Sequence[Row], edges: np.ndarray) -> None:
     axes.imshow(image, extent=extent, aspect="auto", interpolation="nearest", zorder=1)
 
 
-def _draw_peaks(axes: Any, rows: Sequence[Row], scale: float) -> None:
+def _draw_peaks(axes: Axes, rows: Sequence[Row], scale: float) -> None:
     """A few values may be all that overflows, so a line leads out to them."""
     # However thin the rows are, a tick stays in sight.
     half = max(0.35, len(rows) / 300)
@@ -132,7 +135,7 @@ def _draw_peaks(axes: Any, rows: Sequence[Row], scale: float) -> None:
 
 
 def _label_rows(
-    axes: Any, rows: Sequence[Row], groups: Sequence[Sequence[Finding]], size: float
+    axes: Axes, rows: Sequence[Row], groups: Sequence[Sequence[Finding]], size: float
 ) -> list[str]:
     """Names the layers and marks their findings. Returns the findings that have no row."""
     place = {row.name: at for at, row in enumerate(rows)}
@@ -155,7 +158,7 @@ def _label_rows(
         axes.axhspan(at - 0.5, at + 0.5, 1.005, 1.02, color=_RED, linewidth=0.3, clip_on=False)
     for at, texts in marks.items():
         style = {"color": _RED, "fontweight": "bold", "fontsize": size}
-        axes.text(1.03, at, first_few(texts, 2), transform=margin, va="center", **style)
+        axes.text(1.03, at, first_few(texts, 2), style, transform=margin, va="center")
     shown = list(marks)
     for at in range(len(rows)):
         if all(abs(at - other) >= gap and at != other for other in shown):

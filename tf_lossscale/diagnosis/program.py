@@ -22,6 +22,12 @@ from tf_lossscale.graph_rewrite.view.graph import Body, Node, Value
 from tf_lossscale.graph_rewrite.view.variables import describe
 from tf_lossscale.precision.advice import explaining_mixed_types, grappler_narrows
 
+#: A plain function, a `tf.function`, a rewritten step or a Keras model's `train_step`.
+Step = Callable[..., object]
+#: A call's positional arguments, and its keywords.
+Args = tuple[object, ...]
+Kwargs = dict[str, object]
+
 #: The attribute in which a model that went through `rewrite_model` has its scaler.
 MODEL_SCALER = "_tfls_scaler"
 #: The one in which it has its `autocast`.
@@ -85,7 +91,7 @@ def cannot_diagnose(reason: str) -> ValueError:
     return ValueError(f"This step cannot be diagnosed: {reason}")
 
 
-def trace(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
+def trace(step: Step, args: Args, kwargs: Kwargs) -> Program:
     """Traces `step(*args, **kwargs)` without running it."""
     if not callable(step):
         raise TypeError(
@@ -112,7 +118,7 @@ def trace(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
     if strategy is not None and getattr(step, "__name__", None) == "train_step":
         step = _as_fit_runs_it(step, strategy)
 
-    def diagnosed(tensors: list[tf.Tensor]) -> Any:
+    def diagnosed(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         call_args, call_kwargs = arguments.rebuilt(tensors)
         return _tensors_in(step(*call_args, **call_kwargs))
 
@@ -155,7 +161,7 @@ def trace(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
     )
 
 
-def _as_fit_runs_it(train_step: Any, strategy: tf.distribute.Strategy) -> Any:
+def _as_fit_runs_it(train_step: Step, strategy: tf.distribute.Strategy) -> Step:
     """A Keras model's step is one replica's, and each replica gets its share of the batch."""
     with strategy.scope():
         if not tf.distribute.has_strategy():
@@ -178,7 +184,7 @@ def _as_fit_runs_it(train_step: Any, strategy: tf.distribute.Strategy) -> Any:
     return on_all
 
 
-def _as_declared(step: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+def _as_declared(step: Step, args: Args) -> Args:
     """The arguments in the types that an `input_signature` would convert them to."""
     specs = getattr(step, "input_signature", None) or ()
     converted = [
@@ -189,7 +195,7 @@ def _as_declared(step: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 @tf.autograph.experimental.do_not_convert
-def _tensors_in(result: Any) -> list[tf.Tensor]:
+def _tensors_in(result: object) -> list[tf.Tensor]:
     leaves = [leaf for leaf in tf.nest.flatten(result) if not isinstance(leaf, tf.Variable)]
     return [t for t in tf.nest.flatten(leaves, expand_composites=True) if isinstance(t, tf.Tensor)]
 
@@ -212,7 +218,7 @@ def named_leaves(name: str, nest: Any) -> list[tuple[str, Any]]:
 class _Arguments:
     """The tensors among a call's arguments, by name. All else is passed on as it is."""
 
-    def __init__(self, step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, step: Step, args: Args, kwargs: Kwargs) -> None:
         parameters = inspect.signature(getattr(step, "python_function", step)).parameters.values()
         names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         names += [f"args[{at}]" for at in range(len(names), len(args))]
@@ -242,7 +248,7 @@ class _Arguments:
         return [] if isinstance(leaf, tf.Variable) else tf.nest.flatten(leaf, True)
 
     @tf.autograph.experimental.do_not_convert
-    def rebuilt(self, tensors: list[tf.Tensor]) -> Any:
+    def rebuilt(self, tensors: list[tf.Tensor]) -> tuple[Args, Kwargs]:
         """The positional and keyword arguments, with `tensors` in place of `self.tensors`."""
         remaining, leaves = iter(tensors), []
         for leaf in self._leaves:
@@ -251,5 +257,5 @@ class _Arguments:
         return tf.nest.pack_sequence_as(self._structure, leaves)
 
 
-def _is_data(part: Any) -> bool:
+def _is_data(part: object) -> bool:
     return isinstance(part, tf.Tensor) and part.dtype != tf.resource

@@ -5,12 +5,11 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from tf_lossscale._tf.noting import KERAS_LAYER
-from tf_lossscale.graph_rewrite.view.origins import in_library, stack_of
+from tf_lossscale.graph_rewrite.view.origins import StackFrame, in_library, stack_of
 
 _KERAS_MODEL = re.compile(r"keras/src/.*/(sequential|functional|trainer|training)\.py$")
 _TENSORFLOWS_SCOPE = re.compile(
@@ -57,11 +56,11 @@ def _scopes(innermost: str, callers: Sequence[tf.Operation]) -> list[str]:
     return [scope for scope in scopes if not _TENSORFLOWS_SCOPE.fullmatch(scope)]
 
 
-def _layers_under_way(frames: list[Any]) -> int:
+def _layers_under_way(frames: list[StackFrame]) -> int:
     return sum(f.name == "__call__" and bool(KERAS_LAYER.search(f.filename)) for f in frames)
 
 
-def _path(scopes: list[str], stacks: Iterable[list[Any]]) -> str:
+def _path(scopes: list[str], stacks: Iterable[list[StackFrame]]) -> str:
     in_model = any(
         _layers_under_way(frames) and any(_KERAS_MODEL.search(f.filename) for f in frames)
         for frames in stacks

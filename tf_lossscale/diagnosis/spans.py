@@ -19,8 +19,8 @@ import tensorflow as tf
 from tf_lossscale.diagnosis.faults import Fault
 from tf_lossscale.diagnosis.frames import Frame, Site
 from tf_lossscale.diagnosis.interpreter import PASS_ON
-from tf_lossscale.graph_rewrite.view.facts import HALVES
 from tf_lossscale.graph_rewrite.view.graph import Value
+from tf_lossscale.precision.dtypes import HALVES
 
 _Key = TypeVar("_Key")
 

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_lossscale.diagnosis.magnitudes import MATERIAL, SMALLEST, peak
-from tf_lossscale.graph_rewrite.view.facts import HALVES
+from tf_lossscale.precision.dtypes import HALVES
 
 #: Up to this, each type holds every whole number.
 LAST_WHOLE = {tf.float16: 2048, tf.bfloat16: 256}

@@ -22,8 +22,8 @@ from tf_lossscale.diagnosis.magnitudes import Flow, distance, peak
 from tf_lossscale.diagnosis.symptoms import may_be_rounded
 from tf_lossscale.diagnosis.tracks import Track, bundles, differs
 from tf_lossscale.graph_rewrite.view import op_kinds
-from tf_lossscale.graph_rewrite.view.facts import HALVES
 from tf_lossscale.graph_rewrite.view.graph import Value
+from tf_lossscale.precision.dtypes import HALVES
 from tf_lossscale.step.seeds import LARGEST_FLOAT16_SCALE
 
 # No power of two, so that every product rounds differently.

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
 from tf_lossscale._tf.graphs import graph_transforms
 from tf_lossscale._tf.tapes import note_targets, on_eager_variable_gradient
+from tf_lossscale._types import Listing
+from tf_lossscale.config import RuleLike
 from tf_lossscale.graph_rewrite import rewriter
 from tf_lossscale.graph_rewrite.decide.analysis import Analysis
 from tf_lossscale.graph_rewrite.decide.refusals import IN_A_DATASET
@@ -18,7 +19,9 @@ from tf_lossscale.graph_rewrite.rewriter import Listed, Warner
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step.skipping import in_session
 
-_claims: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
+_claims: weakref.WeakKeyDictionary[tf.Graph, Callable[[tf.Graph], None]] = (
+    weakref.WeakKeyDictionary()
+)
 _enabled: Registration | None = None
 
 _UNAPPLIED = (
@@ -66,7 +69,7 @@ def is_enabled() -> bool:
     return _enabled is not None
 
 
-def claim(graph: Any, rewrite: Callable[[Any], None]) -> None:
+def claim(graph: tf.Graph, rewrite: Callable[[tf.Graph], None]) -> None:
     """Has `rewrite` called on a graph, in place of the registered pass, once it is traced.
 
     It is also called, earlier, on the body of each `for batch in dataset` loop in that graph.
@@ -75,12 +78,12 @@ def claim(graph: Any, rewrite: Callable[[Any], None]) -> None:
     _claims[graph] = rewrite
 
 
-def _is_dataset_loop(graph: Any) -> bool:
+def _is_dataset_loop(graph: tf.Graph) -> bool:
     """Whether AutoGraph made this graph for one loop, so that nothing else can be sharing it."""
     return str(graph.name).endswith("scan_scan_body")
 
 
-def _function_of(graph: Any) -> Any:
+def _function_of(graph: tf.Graph) -> tf.Graph:
     while graph.building_function and (
         _is_dataset_loop(graph) or getattr(graph, "is_control_flow_graph", False)
     ):
@@ -88,7 +91,7 @@ def _function_of(graph: Any) -> Any:
     return graph
 
 
-def _transform(graph: Any) -> None:
+def _transform(graph: tf.Graph) -> None:
     if graph in _claims:
         _claims.pop(graph)(graph)
     elif _is_dataset_loop(graph) and (function := _function_of(graph)) in _claims:
@@ -118,7 +121,7 @@ class Registration:
     def __enter__(self) -> LossScaler:
         return self.scaler
 
-    def __exit__(self, error: type[BaseException] | None, *_: Any) -> None:
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         self._is_idle &= error is None
         _put_in_force(self._previous)
 
@@ -137,7 +140,7 @@ class Registration:
         if self._is_idle and not self._warn.given and self.scaler.report().steps == self._steps:
             self._warn(_IDLE)
 
-    def _rewrite(self, graph: Any) -> None:
+    def _rewrite(self, graph: tf.Graph) -> None:
         """Rewrites a graph if it trains something."""
         nested = graph.outer_graph.building_function
         in_replica = rewriter.in_one_of_many_replicas()
@@ -184,7 +187,11 @@ def _put_in_force(registration: Registration | None) -> None:
 
 
 def enable_graph_rewrite(
-    scaler: Any = None, *, protect: Any = (), advance: Any = (), autocast: bool = False
+    scaler: LossScaler | RuleLike = None,
+    *,
+    protect: Listing = (),
+    advance: Listing = (),
+    autocast: bool = False,
 ) -> Registration:
     """Adds loss scaling to every training graph that is traced from now on.
 

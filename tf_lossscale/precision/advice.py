@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from tf_lossscale._tf.functions import function_definition, function_names
+from tf_lossscale.precision.dtypes import HALVES
 
-_HALVES = (tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum)
 ALL_WIDE = (
     "This step has no float16 op, so unless Grappler adds some, scaling its loss gains nothing. "
     "Pass `autocast=True` to run its matrix products and convolutions in float16. A Keras policy "
@@ -28,10 +28,11 @@ _MIXED = (
 def is_all_wide(graph: tf.Graph) -> bool:
     """Whether no op computes in a half type, in the graph or in a function that it calls."""
     outputs = (tensor for op in graph.get_operations() for tensor in op.outputs)
-    if any(tensor.dtype.base_dtype.as_datatype_enum in _HALVES for tensor in outputs):
+    if any(tensor.dtype.base_dtype in HALVES for tensor in outputs):
         return False
+    halves = [dtype.as_datatype_enum for dtype in HALVES]
     return not any(
-        attribute.type in _HALVES
+        attribute.type in halves
         for name in function_names(graph)
         for node in function_definition(graph, name).node_def
         for attribute in node.attr.values()

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from tf_lossscale._tf.calls import Call, call_of
 from tf_lossscale._tf.functions import traced_function_graph
+from tf_lossscale.precision.dtypes import carries_numbers
 from tf_lossscale.precision.editing import live_ops
 from tf_lossscale.precision.heavy import is_heavy
 
@@ -67,10 +68,6 @@ def _is_sensitive(op: tf.Operation) -> bool:
     return op.type in SENSITIVE
 
 
-def _carries_numbers(tensor: tf.Tensor) -> bool:
-    return tensor.dtype.is_floating or tensor.dtype.is_complex or tensor.dtype == tf.variant
-
-
 class Sensitivity:
     """The search, which remembers what it found in each function."""
 
@@ -92,7 +89,7 @@ class Sensitivity:
                 pending = [(arguments[at], kind) for at, kind in reached.items()]
                 continue
             tensor, kind = pending.pop()
-            if tensor.name in found or not _carries_numbers(tensor):
+            if tensor.name in found or not carries_numbers(tensor.dtype):
                 continue
             found[tensor.name], op = kind, tensor.op
             if call := call_of(op, op.type):

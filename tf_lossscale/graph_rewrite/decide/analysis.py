@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Iterable
-from typing import Any
 
 import tensorflow as tf
 
@@ -67,7 +66,9 @@ class Analysis:
         xla = graph.building_function and was_traced_for_xla(graph)
         variables = describe(body, self.library)
         self.root = Frame(body, getattr(graph, "name", "the graph"), xla, variables)
-        self.strategy: Any = next((v.strategy for v in variables.values() if v.strategy), None)
+        self.strategy: tf.distribute.Strategy | None = next(
+            (v.strategy for v in variables.values() if v.strategy), None
+        )
         self._nodes = list(self.library.nodes_within(filter(self._is_ours_to_read, body.nodes)))
         self.dataset_loop = refusals.dataset_with_a_pass(self.library, self.framing, self._nodes)
         if self.dataset_loop is not None and options.explicit:

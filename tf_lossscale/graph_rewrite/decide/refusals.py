@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from typing import Any
+
+import tensorflow as tf
 
 from tf_lossscale._tf.control_flow import in_v1_loop
 from tf_lossscale.graph_rewrite.decide.flow import Flow
@@ -85,7 +86,9 @@ def check_inner_passes(flow: Flow, lineage: Lineage) -> None:
             )
 
 
-def check_controlled(node: Node, strategy: Any, across_workers: bool) -> None:
+def check_controlled(
+    node: Node, strategy: tf.distribute.Strategy | None, across_workers: bool
+) -> None:
     """Refuses an op that takes a gradient somewhere the verdict does not reach."""
     if not op_kinds.is_collective(node.type):
         raise refusal(

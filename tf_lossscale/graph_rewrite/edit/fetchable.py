@@ -8,8 +8,9 @@ import tensorflow as tf
 
 from tf_lossscale._tf.ops import copy_op, is_stateful, replace_control, set_attributes, set_input
 from tf_lossscale.graph_rewrite.find.regions import Region
-from tf_lossscale.graph_rewrite.view.facts import HALVES, ignores_scale, widens
+from tf_lossscale.graph_rewrite.view.facts import ignores_scale, widens
 from tf_lossscale.graph_rewrite.view.graph import Edge, Node, Value
+from tf_lossscale.precision.dtypes import HALVES
 
 
 def keep_true_size(

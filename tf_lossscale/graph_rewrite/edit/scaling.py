@@ -15,8 +15,9 @@ from tf_lossscale.graph_rewrite.decide.frames import Frame
 from tf_lossscale.graph_rewrite.edit.fetchable import keep_true_size
 from tf_lossscale.graph_rewrite.find.regions import Region
 from tf_lossscale.graph_rewrite.view import op_kinds
-from tf_lossscale.graph_rewrite.view.facts import HALVES, PROBE_SCOPE
+from tf_lossscale.graph_rewrite.view.facts import PROBE_SCOPE
 from tf_lossscale.graph_rewrite.view.graph import Edge, Node, Value, reach
+from tf_lossscale.precision.dtypes import HALVES
 from tf_lossscale.step import seeds
 from tf_lossscale.step.skipping import as_separate_tasks, zero_unless
 

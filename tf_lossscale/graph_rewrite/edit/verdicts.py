@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_lossscale.gradients.stats import GradientStats, largest
 from tf_lossscale.graph_rewrite.find.regions import Region
-from tf_lossscale.graph_rewrite.view.facts import HALVES
+from tf_lossscale.precision.dtypes import HALVES
 from tf_lossscale.step import replicas
 
 

@@ -7,10 +7,10 @@ import tensorflow as tf
 from tf_lossscale.graph_rewrite.view import op_kinds
 from tf_lossscale.graph_rewrite.view.graph import Node, Value
 from tf_lossscale.graph_rewrite.view.op_table import groups_of
+from tf_lossscale.precision.dtypes import HALVES
 
 #: The name scope in which a rewritten graph searches forward values for NaN.
 PROBE_SCOPE = "tfls_probes"
-HALVES = (tf.float16, tf.bfloat16)
 # Zeros are made close to where they are used. Missing some costs only precision.
 _ZERO_SEARCH_DEPTH = 8
 

@@ -14,6 +14,7 @@ from tf_lossscale._tf.ops import is_stateful
 from tf_lossscale.graph_rewrite.view import op_kinds
 from tf_lossscale.graph_rewrite.view.marks import mark_backward
 from tf_lossscale.graph_rewrite.view.stacks import Stack
+from tf_lossscale.precision.dtypes import carries_numbers, is_numeric
 
 # How many TensorFlow 1 branches and loop levels an op's outputs are inside, more than its inputs.
 _NESTING = {"Enter": 1, "RefEnter": 1, "Switch": 1, "RefSwitch": 1, "Exit": -2, "RefExit": -2}
@@ -21,8 +22,7 @@ _NESTING = {"Enter": 1, "RefEnter": 1, "Switch": 1, "RefSwitch": 1, "Exit": -2, 
 
 @functools.cache
 def _traits(dtype: tf.DType) -> tuple[bool, bool, bool]:
-    numeric = dtype.is_floating or dtype.is_complex
-    return numeric, numeric or dtype == tf.variant, dtype == tf.resource or is_ref(dtype)
+    return is_numeric(dtype), carries_numbers(dtype), dtype == tf.resource or is_ref(dtype)
 
 
 class Value:

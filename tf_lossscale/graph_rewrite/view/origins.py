@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import tensorflow as tf
 
@@ -26,12 +26,20 @@ class Origin(NamedTuple):
         return f"{self.file}:{self.line}"
 
 
-def stack_of(op: tf.Operation) -> list[Any]:
+class StackFrame(Protocol):
+    """One call in the stack that TensorFlow keeps with an op. `name` is the function's."""
+
+    filename: str
+    lineno: int
+    name: str
+
+
+def stack_of(op: tf.Operation) -> list[StackFrame]:
     """The frames that made an op, outermost first. An op that was loaded from a file has none."""
     return list(patches.OP_STACKS.of(op) or ())
 
 
-def in_library(frame: Any) -> bool:
+def in_library(frame: StackFrame) -> bool:
     """Whether a frame is TensorFlow's or Keras's, or a helper's between two of those."""
     return _LIBRARY.search(frame.filename) is not None
 
@@ -48,5 +56,5 @@ def is_ours(op: tf.Operation) -> bool:
     """Whether this package made the op itself, and not by calling Keras or the user's code."""
     for frame in reversed(stack_of(op)):
         if "keras/src/" in frame.filename or not in_library(frame):
-            return bool(frame.filename.startswith(_OURS))
+            return frame.filename.startswith(_OURS)
     return False

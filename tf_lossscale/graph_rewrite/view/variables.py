@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import tensorflow as tf
 
+from tf_lossscale import _types
 from tf_lossscale._tf.handles import handle_contents, handle_of, stored_dtype
 from tf_lossscale._tf.strategies import distributed_container, is_server, strategy_of
 from tf_lossscale.graph_rewrite.view import op_kinds
@@ -36,20 +36,19 @@ class Variable:
     key: int
     mirror: int
     trainable: bool = False
-    strategy: Any = None
+    strategy: tf.distribute.Strategy | None = None
     is_global_step: bool = False
     server: str | None = None
     summed: bool = False
 
 
-def _parts(variable: Any) -> list[Any]:
+def _parts(variable: _types.Variable) -> list[tf.Variable]:
     """The plain `tf.Variable`s in a Keras, distributed or plain variable."""
-    if not isinstance(variable, tf.Variable):
-        variable = variable.value
-    return list(getattr(variable, "values", [variable]))
+    whole = variable if isinstance(variable, tf.Variable) else getattr(variable, "value", variable)
+    return list(getattr(whole, "values", [whole]))
 
 
-def keys_of(variables: Iterable[Any]) -> set[int]:
+def keys_of(variables: Iterable[_types.Variable]) -> set[int]:
     """The `Variable.key` of every copy of these variables."""
     return {id(handle_of(part)) for variable in variables for part in _parts(variable)}
 
