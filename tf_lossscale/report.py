@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_lossscale.state import check_format
 from tf_lossscale.step.records import names_of, unpack_kinds
 from tf_lossscale.step.seeds import nearest_representable
 from tf_lossscale.step.skipping import EARLIER_GRADIENT
+from tf_lossscale.step.state import check_format
 
 _NAMES_SHOWN = 8
 # A skip belongs to start-up while fewer steps than this have been applied.
@@ -99,21 +99,18 @@ class StalledError(FloatingPointError):
 def fetch(scaler: Any, session: Any = None) -> dict[str, Any]:
     """Each of a scaler's variables by name, with the scale as a step would use it."""
     state = scaler.state
-    variables = state.by_name
-    if session is not None:
-        values = session.run(variables)
-    elif tf.executing_eagerly() and tf.compat.v1.executing_eagerly_outside_functions():
-        values = {name: variable.numpy() for name, variable in variables.items()}
-    else:
+    is_eager = tf.executing_eagerly() and tf.compat.v1.executing_eagerly_outside_functions()
+    if session is None and not is_eager:
         raise ValueError(
             "A scaler's values can be read only outside `tf.function`, or with `session=` for a "
             "TensorFlow 1 graph. Inside a graph, use the tensors `loss_scale`, `steps`, "
             "`skipped_steps` and `stalled`."
         )
+    values = state.fetch(session)
     check_format(values["format_version"])
     scale = min(max(float(values["scale"]), state.bounds[0]), state.bounds[1])
-    values["scale"] = nearest_representable(scale, scaler._seed_types)
-    values["aborted"] = any(bool(values[n]) for n in variables if n.endswith("/aborted"))
+    values["scale"] = nearest_representable(scale, scaler._scaling.seed_types)
+    values["aborted"] = any(bool(values[n]) for n in values if n.endswith("/aborted"))
     values["skips_mostly"] = scaler._alarm.skips_mostly(values)
     return values
 

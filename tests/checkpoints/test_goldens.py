@@ -9,7 +9,7 @@ from golden_files import GOLDENS, next_scales, record_of
 from saved_runs import public_rules
 
 import tf_lossscale as tfls
-from tf_lossscale.state import FORMAT_VERSION
+from tf_lossscale.step.state import FORMAT_VERSION
 
 FOLDERS = sorted(GOLDENS.iterdir())
 each_golden = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)

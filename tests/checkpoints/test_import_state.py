@@ -205,13 +205,8 @@ def test_every_replica_gets_the_state(tmp_path):
     with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
         scaler = tfls.LossScaler()
     tfls.import_state(scaler, write_named(tmp_path, {"dynamic_scale": 64.0, "step_counter": 3}))
-    state = scaler.state.rule_variables
-    assert [c.numpy() for c in (*state["scale"].values, *state["good_steps"].values)] == [
-        64,
-        64,
-        3,
-        3,
-    ]
+    copies = [copy.fetch() for copy in scaler.state.store.copies()]
+    assert [(one["scale"], one["rule_backoff/good_steps"]) for one in copies] == [(64, 3)] * 2
 
 
 def test_finalized_graph_needs_only_its_session(tmp_path):

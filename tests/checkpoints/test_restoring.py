@@ -116,9 +116,9 @@ def test_state_moves_between_one_replica_and_two(tmp_path):
     original = used(RULES["log_max"])
     with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
         mirrored = restored(original.rule, save(tmp_path, scaler=original))
-    for replica in range(2):
-        copies = {name: one.values[replica] for name, one in mirrored.state.by_name.items()}
-        assert values_of(copies) == state_of(original)
+    first, second = mirrored.state.store.copies()
+    for store in first, second:
+        assert values_of(store.read(store.slots)) == state_of(original)
     assert state_of(restored(original.rule, save(tmp_path, scaler=mirrored))) == state_of(original)
 
 

@@ -22,7 +22,7 @@ LAYERS = [
     {"graph_rewrite"},
     {"precision"},
     {"monitoring"},
-    {"scaler", "state", "report"},
+    {"scaler", "report"},
     {"step"},
     {"config"},
     {"gradients"},

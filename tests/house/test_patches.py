@@ -30,6 +30,7 @@ COMPUTED_NAMES = {
     "adapters/model/optimizers.py": "puts a bare optimizer where its wrapper was",
     "graph_rewrite/autocasting.py": "keeps a method's traces on its instance",
     "graph_rewrite/function.py": "keeps a method's step on its instance",
+    "step/state.py": "sets a rule's fields on a module of its own",
 }
 FRAME_READS = {"currentframe", "_getframe", "walk_stack", "walk_tb", "extract_stack"}
 FRAME_READS |= {"f_back", "f_locals", "f_globals", "tb_frame", "traceback", "_traceback"}

@@ -91,7 +91,7 @@ def copies(variable):
 def observe(scaler, weights, read=lambda variable: variable.numpy(), session=None):
     """What this worker holds, after checking that all its replicas hold the same."""
     values = []
-    for variable in [*weights, *scaler.state.by_name.values()]:
+    for variable in [*weights, *scaler.state.store.variables]:
         first, *others = [np.asarray(read(copy)) for copy in copies(variable)]
         assert all(other.tobytes() == first.tobytes() for other in others), variable.name
         values.append(first)

@@ -77,6 +77,11 @@ def users_thread() -> threading.Thread:
     return threading.main_thread() if of_a_replica else thread
 
 
+def on_a_replica_thread() -> bool:
+    """Whether the caller may be one of several replicas, each of which has a thread."""
+    return isinstance(threading.current_thread(), mirrored_run._MirroredReplicaThread)
+
+
 def local_replica() -> int:
     """The position of the running replica among this worker's; 0 outside any.
 

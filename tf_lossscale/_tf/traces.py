@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -66,14 +67,15 @@ def at_end_of_trace(graph: tf.Graph, edit: Callable[[], None]) -> None:
     graph.control_outputs.edits[edit] = None
 
 
-def accompany(companion: Companion) -> None:
+def accompany(companion: Companion, *, instead_of: Companion | None = None) -> None:
     """Has each call of the functions being traced, or of their callers, go through `companion`."""
     on_traced_function(_attach)
     for graph in open_graphs():
+        _companions(graph).pop(instead_of, None)
         _companions(graph)[companion] = None
 
 
-def _companions(graph: tf.Graph) -> dict[Companion, None]:
+def _companions(graph: tf.Graph) -> dict[Any, None]:
     return kept_on(graph, accompany, dict)
 
 
@@ -82,18 +84,31 @@ def _attach(function: Any) -> None:
         around_calls(function, companion, inherited=True)
 
 
+class _Accompanied:
+    """Stands for the method by which a concrete function is called. Every step pays for it."""
+
+    def __init__(self, function: Any) -> None:
+        self._function, self._method = weakref.ref(function), type(function)._call_flat
+        self.companions: list[Companion] = []
+        self.inherited: list[Companion] = []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not tf.executing_eagerly():
+            for companion in reversed(self.inherited):
+                accompany(companion)
+        call: Callable[[], Any] = partial(self._method, self._function(), *args, **kwargs)
+        for companion in self.companions:
+            call = partial(companion, call)
+        return call()
+
+
 def around_calls(function: Any, companion: Companion, *, inherited: bool = False) -> None:
     """Has each call of this one concrete function go through `companion`."""
-    reference, inner = weakref.ref(function), vars(function).get("_call_flat")
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if inherited and not tf.executing_eagerly():
-            accompany(companion)
-        own: Any = reference()
-        plain = inner or type(own)._call_flat.__get__(own)
-        return companion(lambda: plain(*args, **kwargs))
-
-    patches.FUNCTION_CALLS.put(function, "_call_flat", call)
+    if not isinstance(function._call_flat, _Accompanied):
+        patches.FUNCTION_CALLS.put(function, "_call_flat", _Accompanied(function))
+    function._call_flat.companions.append(companion)
+    if inherited:
+        function._call_flat.inherited.append(companion)
 
 
 def on_traced_function(callback: Callable[[Any], None]) -> None:

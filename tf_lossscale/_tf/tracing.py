@@ -33,6 +33,12 @@ def never_eager(function: tf.types.experimental.PolymorphicFunction) -> Any:
     return function
 
 
+class NeverConverted:
+    """A callable object that AutoGraph leaves alone, with no `do_not_convert` to pay for."""
+
+    autograph_info__ = None
+
+
 def make_when_restored(
     owner: type, name_of: Callable[[Any], str], make: Callable[[Any], Any]
 ) -> None:

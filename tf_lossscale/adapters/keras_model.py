@@ -31,7 +31,8 @@ from tf_lossscale.config import RuleLike
 from tf_lossscale.diagnosis.program import MODEL_AUTOCAST, MODEL_SCALER
 from tf_lossscale.graph_rewrite.rewriter import check_autocast
 from tf_lossscale.rules import Backoff
-from tf_lossscale.scaler import LossScaler, check_options
+from tf_lossscale.scaler import LossScaler
+from tf_lossscale.step.options import check_options
 from tf_lossscale.step.protection import protected_variables
 
 DOC = """Adds loss scaling to a compiled model, in place, and returns its `LossScaler`.

@@ -20,8 +20,8 @@ from tf_lossscale.graph_rewrite.find.regions import Exit, Region, find_regions
 from tf_lossscale.graph_rewrite.view import origins
 from tf_lossscale.graph_rewrite.view.facts import widens
 from tf_lossscale.graph_rewrite.view.graph import Body, Node, Value, reach
-from tf_lossscale.scaler import SCALING_SCOPE
 from tf_lossscale.step import update
+from tf_lossscale.step.seeds import SCALING_SCOPE
 
 _OUR_SCOPES = re.compile(rf"(^|/)({SCALING_SCOPE}|{REWRITE_SCOPE})(_\d+)?/")
 # The methods in which Keras's and TensorFlow's own wrappers multiply the loss.

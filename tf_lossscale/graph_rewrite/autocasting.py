@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale._tf.contexts import in_xla_context
 from tf_lossscale._tf.ops import may_be_recorded
 from tf_lossscale.graph_rewrite import describing
 from tf_lossscale.graph_rewrite.claiming import (
-    AS_ON_A_FUNCTION,
+    LikeAFunction,
     edited_function,
     python_function_of,
 )
@@ -22,33 +20,25 @@ from tf_lossscale.graph_rewrite.plan import AutocastPlan
 from tf_lossscale.precision.narrowing import Choice, narrow
 
 
-class Autocast:
+class Autocast(LikeAFunction):
     """A function under autocast. Call it like the original.
 
     Attributes:
         plan: What became of the heavy ops in the latest trace; `None` before the first.
-        python_function: The function as it was written, as on a `tf.function`.
     """
 
-    def __init__(self, fn: Any) -> None:
-        self._fn = fn
-        self._functions: dict[bool, Any] = {}
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self._fn, self._functions = fn, {}
         self.plan: AutocastPlan | None = None
-        self.python_function = python_function_of(fn)
-        self.__doc__ = getattr(fn, "__doc__", None)
-        self.__name__ = getattr(fn, "__name__", type(fn).__name__)
+        self._name_after(fn)
 
     def __repr__(self) -> str:
         return f"<{self.__name__}{self.__signature__}, under autocast>"
 
     @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.python_function)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in AS_ON_A_FUNCTION:
-            return getattr(self._function(), name)
-        raise AttributeError(f"A function under autocast has no attribute {name!r}.")
+    def python_function(self) -> Callable[..., Any]:
+        """The function as it was written, as on a `tf.function`."""
+        return python_function_of(self._fn)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Autocast:
         """Gives each instance its own traces."""
@@ -59,24 +49,15 @@ class Autocast:
             vars(instance)[name] = _Bound(instance, Autocast(self._fn.__get__(instance, owner)))
         return vars(instance)[name].method  # type: ignore[no-any-return]
 
-    @tf.autograph.experimental.do_not_convert
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # A tape would differentiate the float16 ops in plain float16.
         function = self._fn if may_be_recorded() else self._function()
         return function(*args, **kwargs)
 
-    def get_concrete_function(self, *args: Any, **kwargs: Any) -> Any:
-        """The narrowed graph for these arguments, as with a `tf.function`."""
-        return self._function().get_concrete_function(*args, **kwargs)
-
-    def _function(self) -> Any:
-        # TensorFlow would reuse a plain trace inside a compiled caller, but the edits differ.
-        compiled = in_xla_context()
-        if compiled not in self._functions:
-            self._functions[compiled] = edited_function(
-                self._fn, self.__name__, lambda _: functools.partial(self._narrow, [])
-            )
-        return self._functions[compiled]
+    def _new_function(self) -> Any:
+        return edited_function(
+            self._fn, self.__name__, lambda _: functools.partial(self._narrow, [])
+        )
 
     def _narrow(self, choices: list[Choice], graph: tf.Graph) -> None:
         choices += narrow(graph)
@@ -99,6 +80,10 @@ def autocast(fn: Callable[..., Any]) -> Autocast:
     This is for evaluation and inference; a training step takes `rewrite(step, autocast=True)`.
     Arguments, variables and results stay float32. Under a `tf.GradientTape` the function runs as
     it was written. Also a decorator, of functions and of methods.
+
+    >>> square = tfls.autocast(lambda x: x @ x)
+    >>> float(square(tf.fill([512, 512], 1024.0))[0, 0])  # Far above float16's 65,504.
+    536870912.0
 
     Args:
         fn: A `tf.function`, whose options are kept, or anything else that can be called.

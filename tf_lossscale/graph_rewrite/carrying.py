@@ -22,8 +22,8 @@ from tf_lossscale._tf.checkpoint_extras import Extra, add_to_checkpoints
 from tf_lossscale._tf.contexts import in_save_context
 from tf_lossscale._tf.handles import handle_of
 from tf_lossscale.scaler import LossScaler
-from tf_lossscale.state import check_format
 from tf_lossscale.step.replicas import copies_of
+from tf_lossscale.step.state import check_format
 
 _MARK = "_tfls_scalers"
 
@@ -134,7 +134,7 @@ def values_of(optimizer: Any) -> dict[str, Any]:
     """What to save with an optimizer: each scaler's values, under "step's name/variable's name"."""
     by_step: dict[str, Any] = dict(_restored[optimizer].saved) if optimizer in _restored else {}
     for name, scaler in _scalers_of(optimizer).items():
-        by_step[name] = {key: copies_of(one)[0] for key, one in scaler.state.by_name.items()}
+        by_step[name] = scaler.state.by_name
     return {f"{name}/{key}": one for name, own in by_step.items() for key, one in own.items()}
 
 

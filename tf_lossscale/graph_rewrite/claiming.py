@@ -10,16 +10,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale._tf.tracing import clone_function, never_eager
+from tf_lossscale._tf.contexts import in_xla_context
+from tf_lossscale._tf.tracing import NeverConverted, clone_function, never_eager
 from tf_lossscale.graph_rewrite import registration
 from tf_lossscale.precision.advice import explaining_mixed_types
 
-#: What a wrapper of such a function hands on to it.
-AS_ON_A_FUNCTION = (
-    "input_signature",
-    "experimental_get_tracing_count",
-    "experimental_get_compiler_ir",
-)
+_HANDED_ON = ("input_signature", "experimental_get_tracing_count", "experimental_get_compiler_ir")
 Edit = Callable[[tf.Graph], None]
 
 
@@ -49,3 +45,42 @@ def edited_function(fn: Any, name: str, start: Callable[[tf.Graph], Edit]) -> An
     step.__name__ = re.sub(r"\W", "", name) or "step"
     step.__signature__ = inspect.signature(python_function)  # type: ignore[attr-defined]
     return never_eager(tf.function(step) if python_function is fn else clone_function(fn, step))
+
+
+class LikeAFunction(NeverConverted):
+    """What stands for an `edited_function`, and can be used as a `tf.function` is."""
+
+    #: The edited functions, by whether their caller is compiled.
+    _functions: dict[bool, Any]
+
+    @property
+    def python_function(self) -> Callable[..., Any]:
+        """The function as it was written, as on a `tf.function`."""
+        raise NotImplementedError
+
+    def _new_function(self) -> Any:
+        raise NotImplementedError
+
+    def _name_after(self, fn: Callable[..., Any]) -> None:
+        self.__doc__ = getattr(fn, "__doc__", None)
+        self.__name__ = getattr(fn, "__name__", type(fn).__name__)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.python_function)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _HANDED_ON:
+            return getattr(self._function(), name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def get_concrete_function(self, *args: Any, **kwargs: Any) -> Any:
+        """The edited graph for these arguments, as with a `tf.function`."""
+        return self._function().get_concrete_function(*args, **kwargs)
+
+    def _function(self) -> Any:
+        # TensorFlow would reuse a plain trace inside a compiled caller, but the edits differ.
+        compiled = in_xla_context()
+        if compiled not in self._functions:
+            self._functions[compiled] = self._new_function()
+        return self._functions[compiled]

@@ -11,13 +11,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_lossscale._tf.contexts import adding_ops, in_xla_context
+from tf_lossscale._tf.contexts import adding_ops
+from tf_lossscale._tf.strategies import on_a_replica_thread
 from tf_lossscale._tf.tapes import note_targets
 from tf_lossscale._tf.tracing import is_compiled_function, make_when_restored
-from tf_lossscale.config import as_rule
+from tf_lossscale._types import Listing, Nest
+from tf_lossscale.config import RuleLike, as_rule
 from tf_lossscale.graph_rewrite import rewriter
 from tf_lossscale.graph_rewrite.claiming import (
-    AS_ON_A_FUNCTION,
+    LikeAFunction,
     edited_function,
     python_function_of,
 )
@@ -25,9 +27,9 @@ from tf_lossscale.graph_rewrite.errors import refusal
 from tf_lossscale.graph_rewrite.plan import Plan, joined
 from tf_lossscale.graph_rewrite.rewriter import Listed, Warner
 from tf_lossscale.monitoring.evidence import CallWitness, check_evidence_dir
+from tf_lossscale.rules import Rule
 from tf_lossscale.scaler import LossScaler
 
-_plain = tf.autograph.experimental.do_not_convert
 _NOT_EAGER = (
     "The rewritten step {!r} runs as a graph in spite of `tf.config.run_functions_eagerly(True)`, "
     "since only a graph can be rewritten. To debug it eagerly, without loss scaling, call its "
@@ -40,9 +42,9 @@ class _Request:
     """The arguments of `rewrite`."""
 
     fn: Any
-    scaler: Any
+    scaler: LossScaler | Rule
     listed: Listed
-    loss: Any
+    loss: Callable[[Any], Nest[tf.Tensor]] | None
     autocast: bool
     evidence_dir: str | None
 
@@ -114,15 +116,14 @@ class _Trace:
             self._traces.plan = joined(self._plans)
 
 
-class Rewritten(tf.Module):
+class Rewritten(LikeAFunction, tf.Module):
     """A rewritten step. Call it like the original, or put it in a `tf.train.Checkpoint`."""
 
     def __init__(self, source: _Request | _Method) -> None:
         super().__init__()
         self._traces = _Traces(source)
         request = self._traces.request
-        self.__doc__ = getattr(request.fn, "__doc__", None)
-        self.__name__ = getattr(request.fn, "__name__", type(request.fn).__name__)
+        self._name_after(request.fn)
         self._scaler = request.scaler if isinstance(request.scaler, LossScaler) else None
 
     def __repr__(self) -> str:
@@ -147,7 +148,7 @@ class Rewritten(tf.Module):
         return self._traces.plan
 
     @property
-    def python_function(self) -> Any:
+    def python_function(self) -> Callable[..., Any]:
         """The step as it was written, as on a `tf.function`."""
         return python_function_of(self._traces.request.fn)
 
@@ -156,13 +157,8 @@ class Rewritten(tf.Module):
         return is_compiled_function(self._traces.request.fn)
 
     @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.python_function)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in AS_ON_A_FUNCTION:
-            return getattr(self._function(), name)
-        raise AttributeError(f"A rewritten step has no attribute {name!r}.")
+    def _functions(self) -> dict[bool, Any]:  # type: ignore[override]
+        return self._traces.functions
 
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         children = {"scaler": self.scaler}
@@ -197,33 +193,27 @@ class Rewritten(tf.Module):
             setattr(instance, name, step)
         return vars(instance)[name]  # type: ignore[no-any-return]
 
-    @_plain
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        function, traces = self._function(), self._traces
+        traces = self._traces
         if tf.config.functions_run_eagerly():
             traces.warn(_NOT_EAGER.format(self.__name__))
         if not tf.executing_eagerly():
-            return function(*args, **kwargs)
+            return self._function()(*args, **kwargs)
+        # A training loop comes this way, and a small step's time shows each call that it makes.
+        function = traces.functions.get(False)
+        if function is None or on_a_replica_thread():
+            function = self._function()
         traces.witness.call = self, args, kwargs
-        with self.scaler._alarm.witnessed_by(traces.witness):
-            return function(*args, **kwargs)
-
-    def get_concrete_function(self, *args: Any, **kwargs: Any) -> Any:
-        """The rewritten graph for these arguments, as with a `tf.function`."""
-        return self._function().get_concrete_function(*args, **kwargs)
+        call = functools.partial(function, *args, **kwargs)
+        return self.scaler._alarm.witnessed_by(traces.witness, call)
 
     def _function(self) -> Any:
         if rewriter.in_one_of_many_replicas():
             raise refusal(None, rewriter.IN_ONE_REPLICA)
-        # TensorFlow would reuse a plain trace inside a compiled caller, but the edits differ.
-        compiled = in_xla_context()
-        functions = self._traces.functions
-        if compiled not in functions:
-            functions[compiled] = self._new_function(self.scaler)
-        return functions[compiled]
+        return super()._function()
 
-    def _new_function(self, scaler: LossScaler) -> Any:
-        traces = self._traces
+    def _new_function(self) -> Any:
+        traces, scaler = self._traces, self.scaler
         return edited_function(
             traces.request.fn, self.__name__, lambda root: _Trace(traces, scaler, root).rewrite
         )
@@ -231,11 +221,11 @@ class Rewritten(tf.Module):
 
 def rewrite(
     fn: Callable[..., Any] | None = None,
-    scaler: Any = None,
+    scaler: LossScaler | RuleLike = None,
     *,
-    protect: Any = (),
-    advance: Any = (),
-    loss: Callable[[Any], Any] | None = None,
+    protect: Listing = (),
+    advance: Listing = (),
+    loss: Callable[[Any], Nest[tf.Tensor]] | None = None,
     autocast: bool = False,
     evidence_dir: str | os.PathLike[str] | None = None,
 ) -> Any:
@@ -243,6 +233,18 @@ def rewrite(
 
     Also a decorator, with or without arguments. On a method, each instance gets its own scaler,
     unless a `LossScaler` is given.
+
+    >>> weight, optimizer = tf.Variable(0.0), tf.compat.v1.train.GradientDescentOptimizer(2.0**26)
+    >>> def train():
+    ...     with tf.GradientTape() as tape:
+    ...         loss = tf.cast(tf.cast(weight, tf.float16), tf.float32) * 2.0**-26
+    ...     optimizer.apply_gradients([(tape.gradient(loss, weight), weight)])
+    >>> train()  # The gradient is too small for float16.
+    >>> float(weight)
+    0.0
+    >>> tfls.rewrite(train)()
+    >>> float(weight)
+    -1.0
 
     Args:
         fn: A `tf.function`, whose options are kept, or a plain function.

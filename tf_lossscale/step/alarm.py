@@ -6,13 +6,12 @@ could have come about since the last look.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
@@ -22,6 +21,8 @@ from tf_lossscale._tf.writes import written_by
 from tf_lossscale.step.graphs import ancestors
 from tf_lossscale.step.replicas import copies_of
 from tf_lossscale.step.skipping import in_session
+
+T = TypeVar("T")
 
 _ALL_ZERO = (
     "Every gradient has been zero for {} steps, at a scale of {:g}, so the model learns nothing. "
@@ -89,13 +90,12 @@ class Alarm:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_witness": None}
 
-    @contextlib.contextmanager
-    def witnessed_by(self, witness: Any) -> Iterator[None]:
-        """Has a `Witness` explain a stall in these steps, until others are run."""
+    def witnessed_by(self, witness: object, call: Callable[[], T]) -> T:
+        """Makes a call, and has a `Witness` explain a stall in its steps until others are run."""
         before, self._is_witnessed = self._is_witnessed, True
         self._witness = weakref.ref(witness)
         try:
-            yield
+            return call()
         finally:
             self._is_witnessed = before
 

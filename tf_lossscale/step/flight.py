@@ -25,6 +25,7 @@ from tf_lossscale.gradients.stats import GradientStats
 from tf_lossscale.step import model_state
 from tf_lossscale.step.kept import Kept
 from tf_lossscale.step.skipping import in_session
+from tf_lossscale.step.state import ScalerState
 
 _UNKNOWN_SCALE = (
     "{} the scale at any time, and `unscale` cannot tell which one these gradients got. Call "
@@ -173,7 +174,8 @@ class Flights:
     def on_updating(self, call: Callable[[], Any] = lambda: None) -> Any:
         """Makes an update, or any other change of the scale. So does each call of its function."""
         if not tf.executing_eagerly():
-            accompany(self.on_updating)
+            # A step that ends with its function leaves nothing to note of its scaling.
+            accompany(self.on_updating, instead_of=self._around_scaling)
             self.here.end()
             return call()
         thread = users_thread().ident or 0
@@ -182,7 +184,8 @@ class Flights:
             return call()
         finally:
             self._updates[thread] += 1
-            self.here.end()
+            if self._eager:
+                self.here.end()
 
     def on_second_read(self, call: Callable[[], Any] = lambda: None) -> Any:
         """To be called before unscaling by the scale in force, which has to be the loss's still."""
@@ -210,7 +213,7 @@ class Flights:
             earlier = flight.unrecorded
             flight.unrecorded = applied if earlier is None else applied & earlier
 
-    def with_unrecorded(self, stats: GradientStats, state: Any) -> GradientStats:
+    def with_unrecorded(self, stats: GradientStats, state: ScalerState) -> GradientStats:
         """`stats`, with an entry more that is infinite if they alone would hide such a skip."""
         flight = self.here
         applied, flight.unrecorded = flight.unrecorded, None

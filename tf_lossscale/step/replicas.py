@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_lossscale._tf.strategies import centrally_stored, is_server, local_replica
+from tf_lossscale._tf.views import View
 from tf_lossscale.gradients.stats import GradientStats, largest
 
 SumFn = Callable[[tf.Tensor], tf.Tensor]
@@ -164,6 +165,8 @@ def copies_of(variable: Any) -> Sequence[Any]:
     """The plain variables, one for each replica of this worker, that a variable stands for."""
     if not isinstance(variable, tf.Variable):
         variable = getattr(variable, "value", variable)  # Keras 3 wraps TensorFlow's.
+    if isinstance(variable, View):
+        variable = variable.whole
     if isinstance(variable, tf.distribute.DistributedValues):
         return variable.values
     return [centrally_stored(variable)]

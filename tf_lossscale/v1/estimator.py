@@ -17,8 +17,9 @@ from tf_lossscale.adapters.model.estimators import in_place_of_keras_wrapper
 from tf_lossscale.config import RuleLike, as_rule
 from tf_lossscale.graph_rewrite.rewriter import advanced_variables, check_autocast
 from tf_lossscale.precision.advice import ALL_WIDE, explaining_mixed_types
-from tf_lossscale.scaler import LossScaler, check_options
+from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step import replicas
+from tf_lossscale.step.options import check_options
 from tf_lossscale.step.protection import protected_variables
 from tf_lossscale.v1.hook import DefaultHook
 from tf_lossscale.v1.rewrite_graph import rewrite_graph

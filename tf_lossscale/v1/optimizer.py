@@ -12,8 +12,9 @@ from tf_lossscale._tf.checkpoints import AddsToCheckpoint
 from tf_lossscale._types import Gradient, GradientAndVariable, Listing, Loss, Variable
 from tf_lossscale.adapters.wrapper.wrapping import Wrapping, refuse_context
 from tf_lossscale.config import RuleLike, as_rule
-from tf_lossscale.scaler import LossScaler, check_options, options_in_repr
+from tf_lossscale.scaler import LossScaler, options_in_repr
 from tf_lossscale.step import engines, optimizers, servers
+from tf_lossscale.step.options import check_options
 from tf_lossscale.step.skipping import in_session
 from tf_lossscale.v1 import accumulators
 from tf_lossscale.v1.global_step import StepCounter

@@ -14,9 +14,9 @@ from tf_lossscale.adapters.wrapper.wrapping import Wrapping
 from tf_lossscale.config.checkpoints import ForeignState
 from tf_lossscale.config.loading import preset_names
 from tf_lossscale.scaler import LossScaler
-from tf_lossscale.state import check_format
 from tf_lossscale.step.replicas import copies_of
 from tf_lossscale.step.skipping import variable_name
+from tf_lossscale.step.state import check_format
 
 _SCALER = "scaler."
 # Keras 3's wrapper writes two dummies, its counter and its scale before the optimizer's values.

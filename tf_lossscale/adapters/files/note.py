@@ -24,8 +24,9 @@ import numpy as np
 from tf_lossscale.adapters.model.optimizers import SEPARATOR
 from tf_lossscale.config import rule_from_config
 from tf_lossscale.rules import Rule
-from tf_lossscale.scaler import LossScaler, check_options
-from tf_lossscale.state import check_format
+from tf_lossscale.scaler import LossScaler
+from tf_lossscale.step.options import check_options
+from tf_lossscale.step.state import check_format
 
 _SCALER_OPTIONS = ("on_overflow", "on_non_finite_loss", "patience")
 #: The arguments of `rewrite_model` that a note remembers beside the scaler's. All are flags.

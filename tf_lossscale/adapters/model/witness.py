@@ -66,8 +66,7 @@ class FitWitness(Witness):
         self._iterator = weakref.ref(iterator) if hasattr(iterator, "element_spec") else None
         if alarm.may_stall(self._steps_per_call):
             iterator = self._by_way_of_python(iterator)
-        with alarm.witnessed_by(self):
-            return self._function(iterator, *args, **kwargs)
+        return alarm.witnessed_by(self, lambda: self._function(iterator, *args, **kwargs))
 
     def _by_way_of_python(self, iterator: Any) -> Any:
         """An iterator with the next call's batches, for which Keras need not trace again."""

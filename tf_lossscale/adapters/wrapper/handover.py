@@ -243,7 +243,7 @@ class SessionHandover:
     def unscale(self, grads: Nest[Gradient]) -> tuple[Any, GradientStats]:
         """Unscales the gradients of the loss that was scaled last."""
         flight = self._scaler._flights.here
-        grads, stats = self._scaler._unscale(grads, flight.loss_finite, flight.scale)
+        grads, stats = self._scaler._scaling.unscale_by(grads, flight.loss_finite, flight.scale)
         self._unscaled(tf.compat.v1.get_default_graph()).append(stats)
         return with_verdict(grads, stats), stats
 
@@ -280,7 +280,7 @@ def scale_for_a_wrapper(scaler: LossScaler, loss: Nest[tf.Tensor]) -> Nest[tf.Te
     """The loss times a scale that each half-precision loss so far can carry."""
     loss, flight = tf.nest.map_structure(tf.convert_to_tensor, loss), scaler._flights.here
     types = {one.dtype for one in tf.nest.flatten(loss)} & {tf.float16, tf.bfloat16}
-    limits = not isinstance(scaler.rule, Identity) and types - scaler._seed_types
+    limits = not isinstance(scaler.rule, Identity) and types - scaler._scaling.seed_types
     if limits and Stage.SCALED in flight.stage:
         raise TypeError(
             "A half-precision loss limits the scale, which a wider loss of the same step has "
@@ -288,7 +288,9 @@ def scale_for_a_wrapper(scaler: LossScaler, loss: Nest[tf.Tensor]) -> Nest[tf.Te
         )
     scale = flight.scale_to_share()
     if scale is None:
-        scale = scaler.scale_for([*types] if in_session() else [*types, *scaler._seed_types])
+        scale = scaler.scale_for(
+            [*types] if in_session() else [*types, *scaler._scaling.seed_types]
+        )
     return scaler.scale(loss, scale=scale)
 
 

@@ -21,7 +21,7 @@ from tf_lossscale.graph_rewrite.errors import RewriteError, refusal
 from tf_lossscale.graph_rewrite.view import op_kinds
 from tf_lossscale.graph_rewrite.view.graph import Library, Node
 from tf_lossscale.graph_rewrite.view.variables import Variable
-from tf_lossscale.scaler import SCALING_SCOPE
+from tf_lossscale.step.seeds import SCALING_SCOPE
 
 _OTHER_SCALES = re.compile(r"(.*/)?(dynamic_scale|current_loss_scale)(_\d+)?")
 _USE_V2 = "Build the graph with `tf.compat.v1.enable_control_flow_v2()`."

@@ -133,7 +133,7 @@ class _Editor:
     def _scaler_users(self) -> list[Node]:
         """The ops that use the scaler's variables, or will, put in program order."""
         frame = self._frame
-        keys = keys_of(self._scaler.state.by_name.values())
+        keys = keys_of(self._scaler.state.store.variables)
         users = {
             node
             for child, sites in frame.call_sites.items()
@@ -157,7 +157,9 @@ class _Editor:
         with tf.control_dependencies([*before, *self._last_update]):
             scale = self._scaler.scale_for(())
         # Each pass narrows the scale for itself.
-        self._scaler._note_seeds(v.dtype for region in self._frame.owned for v in region.seeds)
+        self._scaler._scaling.note_seeds(
+            v.dtype for region in self._frame.owned for v in region.seeds
+        )
         for node in users if scale is not None else ():
             if node.position >= start:
                 add_control_inputs(node.op, [scale.op])

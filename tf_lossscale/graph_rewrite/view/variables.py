@@ -12,6 +12,7 @@ from tf_lossscale._tf.handles import handle_contents, handle_of, stored_dtype
 from tf_lossscale._tf.strategies import distributed_container, is_server, strategy_of
 from tf_lossscale.graph_rewrite.view import op_kinds
 from tf_lossscale.graph_rewrite.view.graph import Body, Library, Node, Value
+from tf_lossscale.step.replicas import copies_of
 from tf_lossscale.step.skipping import variable_name
 
 
@@ -42,15 +43,9 @@ class Variable:
     summed: bool = False
 
 
-def _parts(variable: _types.Variable) -> list[tf.Variable]:
-    """The plain `tf.Variable`s in a Keras, distributed or plain variable."""
-    whole = variable if isinstance(variable, tf.Variable) else getattr(variable, "value", variable)
-    return list(getattr(whole, "values", [whole]))
-
-
 def keys_of(variables: Iterable[_types.Variable]) -> set[int]:
     """The `Variable.key` of every copy of these variables."""
-    return {id(handle_of(part)) for variable in variables for part in _parts(variable)}
+    return {id(handle_of(part)) for variable in variables for part in copies_of(variable)}
 
 
 def describe(body: Body, library: Library) -> dict[Value, Variable]:
@@ -62,7 +57,7 @@ def describe(body: Body, library: Library) -> dict[Value, Variable]:
     else:
         known = graph.get_collection("variables") + graph.get_collection("local_variables")
         outer = {}
-    by_handle = {id(handle_of(part)): part for variable in known for part in _parts(variable)}
+    by_handle = {id(handle_of(part)): part for variable in known for part in copies_of(variable)}
     global_steps = keys_of(
         v for v in graph.get_collection("global_step") if not tf.is_symbolic_tensor(v)
     )

@@ -1,0 +1,231 @@
+"""Reads and writes a scaler's named fields, which may lie side by side in vectors.
+
+    int64   [ steps | good_steps | credits_used | fruitless_skips | ... | last_skip_kinds ... ]
+    float32 [ last_scale | last_amax | last_amaxes ... ]
+
+Each variable that a step touches costs it about one kernel launch, so it should touch few. A
+write of neighbouring fields is one op, and leaves all the others alone.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_lossscale._tf.contexts import in_save_context
+from tf_lossscale._types import Session
+from tf_lossscale.step.replicas import copies_of
+from tf_lossscale.step.skipping import cond
+
+Values = Mapping[str, Any]
+
+
+class Slot(NamedTuple):
+    """Where a field is: from `start` on in a vector, or else in a variable of its own."""
+
+    variable: tf.Variable
+    spec: tf.TensorSpec
+    start: int | None = None
+
+    @classmethod
+    def of(cls, variable: tf.Variable) -> Slot:
+        """All of a variable."""
+        return cls(variable, tf.TensorSpec(variable.shape, variable.dtype))
+
+    def of_replica(self, replica: int) -> Slot:
+        """The same place in one replica's plain variable."""
+        return self._replace(variable=copies_of(self.variable)[replica])
+
+    @property
+    def span(self) -> slice:
+        """Its part of the flattened variable."""
+        start = self.start or 0
+        return slice(start, start + self.spec.shape.num_elements())
+
+
+def packed(initial: Values, make: Callable[[str, tf.Tensor], tf.Variable]) -> dict[str, Slot]:
+    """Slots for these values, in their order, in one vector for each type. Bools are integers."""
+    by_type: dict[tf.DType, dict[str, tf.Tensor]] = {}
+    for name, value in initial.items():
+        by_type.setdefault(tf.int64 if value.dtype == tf.bool else value.dtype, {})[name] = value
+    slots = {}
+    for dtype, own in by_type.items():
+        vector, start = make(f"packed_{dtype.name}", _joined(own.values(), dtype)), 0
+        for name, value in own.items():
+            slots[name] = Slot(vector, tf.TensorSpec(value.shape, value.dtype), start)
+            start = slots[name].span.stop
+    return slots
+
+
+def _joined(values: Iterable[tf.Tensor], dtype: tf.DType) -> tf.Tensor:
+    parts = []
+    cast = (tf.cast(value, dtype) for value in values)
+    for are_scalars, group in itertools.groupby(cast, lambda value: value.shape.rank == 0):
+        if are_scalars:
+            parts.append(tf.stack(list(group)))
+        else:
+            parts += [one if one.shape.rank == 1 else tf.reshape(one, [-1]) for one in group]
+    return tf.concat(parts, 0) if parts[1:] else parts[0]
+
+
+def _part(whole: tf.Tensor, slot: Slot) -> tf.Tensor:
+    """A field, from its variable's value. `tf.unstack` would move integers off a GPU."""
+    if slot.start is None:
+        return whole
+    if slot.spec.shape.rank == 0:
+        part = tf.raw_ops.Gather(params=whole, indices=np.int64(slot.start))
+    else:
+        part = tf.reshape(whole[slot.span], slot.spec.shape)
+    return tf.cast(part, slot.spec.dtype)
+
+
+def _variables(slots: Mapping[str, Slot]) -> dict[int, tf.Variable]:
+    return {id(slot.variable): slot.variable for slot in slots.values()}
+
+
+def _read(variable: tf.Variable) -> tf.Tensor:
+    """`read_value`, less the `Identity` that it adds."""
+    return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
+
+
+def _assign_from(start: int, variable: tf.Variable, vector: tf.Tensor) -> Any:
+    stop = start + vector.shape[0]
+    begin, end, strides = (tf.constant([at], tf.int64) for at in (start, stop, 1))
+    return tf.raw_ops.ResourceStridedSliceAssign(
+        ref=variable.handle, begin=begin, end=end, strides=strides, value=vector
+    )
+
+
+class Store:
+    """A scaler's fields. Each write is atomic, and returns the ops that make it."""
+
+    def __init__(self, slots: Mapping[str, Slot]) -> None:
+        self.slots = dict(slots)
+
+    @property
+    def variables(self) -> list[tf.Variable]:
+        """Those that hold the fields."""
+        return list(_variables(self.slots).values())
+
+    def copies(self) -> list[Store]:
+        """The store of each replica of this worker. Only these can read and write."""
+        # An export has one variable for all the replicas.
+        is_export = in_save_context() and tf.inside_function()
+        count = 1 if is_export else len(copies_of(self.slots["scale"].variable))
+        return [
+            Store({name: slot.of_replica(replica) for name, slot in self.slots.items()})
+            for replica in range(count)
+        ]
+
+    def _runs(self, names: Iterable[str]) -> list[dict[str, Slot]]:
+        """These fields, in groups of neighbours."""
+        wanted = set(names)
+        runs: list[dict[str, Slot]] = []
+        last: Slot | None = None
+        for name, slot in self.slots.items():
+            if name in wanted:
+                if (
+                    last is None
+                    or last.variable is not slot.variable
+                    or last.span.stop != slot.start
+                ):
+                    runs.append({})
+                runs[-1][name] = last = slot
+        return runs
+
+    def _typed(self, run: dict[str, Slot], values: Values) -> list[tf.Tensor]:
+        return [tf.convert_to_tensor(values[name], slot.spec.dtype) for name, slot in run.items()]
+
+    def read(self, names: Iterable[str]) -> dict[str, tf.Tensor]:
+        """The values of these fields."""
+        slots = {name: self.slots[name] for name in names}
+        whole = {key: _read(variable) for key, variable in _variables(slots).items()}
+        return {name: _part(whole[id(slot.variable)], slot) for name, slot in slots.items()}
+
+    def assign(self, values: Values) -> list[Any]:
+        """Sets these fields. The last one of a vector may be given only its first entries."""
+        writes = []
+        for run in self._runs(values):
+            variable, _, start = next(iter(run.values()))
+            own = self._typed(run, values)
+            if start is None and own[0].shape.is_compatible_with(variable.shape):
+                writes.append(variable.assign(own[0], read_value=False))
+            else:
+                writes.append(_assign_from(start or 0, variable, _joined(own, variable.dtype)))
+        return writes
+
+    def add(self, amounts: Values) -> list[Any]:
+        """Adds to these fields."""
+        writes = []
+        for run in self._runs(amounts):
+            variable, _, start = next(iter(run.values()))
+            own = self._typed(run, amounts)
+            if start is not None:
+                rest = variable.shape[0] - [*run.values()][-1].span.stop
+                before, behind = (
+                    [tf.zeros([n], variable.dtype)] if n else [] for n in (start, rest)
+                )
+                own = [_joined([*before, *own, *behind], variable.dtype)]
+            writes.append(variable.assign_add(own[0], read_value=False))
+        return writes
+
+    def cond(self, predicate: tf.Tensor, *branches: Callable[[], tf.Tensor]) -> tf.Tensor:
+        """Makes the writes of one of two branches, and gives its result."""
+        return cond(predicate, *branches)
+
+    def fetch(self, session: Session | None = None) -> dict[str, Any]:
+        """Every field's value, in NumPy. Each variable is read once."""
+        variables = _variables(self.slots)
+        if session is None:
+            whole = {key: variable.numpy() for key, variable in variables.items()}
+        else:
+            whole = session.run(variables)
+        values = {}
+        for name, slot in self.slots.items():
+            part = np.ravel(whole[id(slot.variable)])[slot.span]
+            values[name] = part.reshape(slot.spec.shape).astype(slot.spec.dtype.as_numpy_dtype)[()]
+        return values
+
+
+class Draft(Store):
+    """A store that holds its writes back until `commit`, and runs both branches of a `cond`.
+
+    That suits XLA, where no other step can come between, and a GPU would wait for the host to
+    choose a branch.
+    """
+
+    def __init__(self, store: Store, names: Iterable[str]) -> None:
+        super().__init__(store.slots)
+        self._stored = store.read(names)
+        self._values = dict(self._stored)
+
+    def read(self, names: Iterable[str]) -> dict[str, tf.Tensor]:
+        return {name: self._values[name] for name in names}
+
+    def assign(self, values: Values) -> list[Any]:
+        for name, value in values.items():
+            self._values[name] = tf.convert_to_tensor(value, self.slots[name].spec.dtype)
+        return []
+
+    def add(self, amounts: Values) -> list[Any]:
+        return self.assign({name: self._values[name] + one for name, one in amounts.items()})
+
+    def cond(self, predicate: tf.Tensor, *branches: Callable[[], tf.Tensor]) -> tf.Tensor:
+        before, outcomes = self._values, []
+        for branch in branches:
+            self._values = dict(before)
+            outcomes.append((branch(), self._values))
+        result, self._values = tf.nest.map_structure(
+            lambda first, second: first if first is second else tf.where(predicate, first, second),
+            *outcomes,
+        )
+        return result
+
+    def commit(self) -> list[Any]:
+        """Makes the writes."""
+        values = self._values.items()
+        return super().assign({key: one for key, one in values if one is not self._stored.get(key)})
