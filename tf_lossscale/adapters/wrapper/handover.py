@@ -1,14 +1,22 @@
 """Joins the calls on an optimizer wrapper into steps.
 
 A wrapper's user scales the loss, unscales the gradients and applies them in separate calls. Those
-may lie in separate functions, and any of them may be missing.
+may lie in separate functions, and any of them may be missing:
+
+    call      needs                                       leaves
+    scale     nothing                                     credit for one update of each variable
+    unscale   a scaled loss                               the verdict on the gradients
+    finish    credit for its variables, and a verdict     one credit less
+
+Two records say which calls were made. The `Tally` is Python's, and knows those of this graph or
+thread. The `Notes` are tensors, and know those of other functions too, but only at run time.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -20,7 +28,7 @@ from tf_lossscale._tf.traces import at_end_of_trace, kept_on, open_graphs
 from tf_lossscale._types import Gradient, Nest, Variable
 from tf_lossscale.adapters.wrapper.courier import Courier
 from tf_lossscale.adapters.wrapper.degrees import refuse_distorted
-from tf_lossscale.adapters.wrapper.notes import SPENDERS
+from tf_lossscale.adapters.wrapper.notes import SPENDERS, Notes
 from tf_lossscale.gradients.measure import check_gradients
 from tf_lossscale.gradients.stats import GradientStats
 from tf_lossscale.rules import Identity
@@ -63,6 +71,13 @@ def _supersede(grads: Nest[Gradient]) -> None:
 
 def _may_lose_nan(op: tf.Operation) -> bool:
     return (op.type in _CLIPPING or bool(functions_of(op))) and "tfls_" not in op.name
+
+
+class _Spender(NamedTuple):
+    """The variables of one update: their ids for the tally, and the set's number for the notes."""
+
+    keys: frozenset[int]
+    number: int
 
 
 class Handover:
@@ -111,26 +126,27 @@ class Handover:
             at_end_of_trace(graph, settle)
         return answer
 
-    def _has_calls_elsewhere(self) -> bool:
-        """Whether a call that is missing from a graph may be in another function, or be eager."""
+    def _may_be_elsewhere(self) -> bool:
+        """Whether a call that the tally lacks may be in another function, or outside any."""
+        if self.courier.is_used or tf.executing_eagerly():
+            return self.courier.is_used
         places = [*list(open_graphs())[1:], users_thread()]
         tallies = (self._flights.of(place)[local_replica()].tally for place in places)
-        return self.courier.is_used or any(one.scalings and not one.updates for one in tallies)
+        return any(one.scalings and not one.updates for one in tallies)
 
-    def _require(self, counts: Callable[[Tally], Any], name: str) -> bool:
-        """Raises if a call is missing for certain. True if only the notes can tell."""
-        tally = self._flights.here.tally
+    def _require(
+        self, name: str, is_tallied: bool, is_noted: Callable[[Notes], tf.Tensor] | None = None
+    ) -> None:
+        """Raises for a call that is missing: now if that is certain, and else at run time."""
         self.courier.notes()
-        if counts(tally):
-            return False
-        if tf.executing_eagerly():
-            if not self.courier.is_used:
-                raise missing_call(name)
-        elif self._has_calls_elsewhere():
-            self.courier.connect()
-        else:
+        if is_tallied:
+            return
+        if not self._may_be_elsewhere():
             raise missing_call(name)
-        return True
+        if not tf.executing_eagerly():
+            self.courier.connect()
+        if is_noted is not None:
+            self._confirm(is_noted(self._flights.here.notes), name)
 
     def _confirm(self, made: tf.Tensor, name: str) -> None:
         """Raises unless a call was `made`. XLA drops assertions, so there the step is skipped."""
@@ -166,7 +182,7 @@ class Handover:
 
     def unscale(self, grads: Nest[Gradient]) -> tuple[Any, GradientStats]:
         """The gradients at their true size. What was found in them is kept for `finish`."""
-        self._require(lambda tally: tally.scalings, self._scale_call)
+        self._require(self._scale_call, self._flights.here.tally.scalings > 0)
         grads, stats = self._unscale(grads)
         grads, flight = with_verdict(grads, stats), self._flights.here
         flight.notes, tally = flight.notes.unscaled(stats), flight.tally
@@ -176,31 +192,27 @@ class Handover:
             kept_on(tf.compat.v1.get_default_graph(), self, list).extend(_tensors(grads))
         return grads, stats
 
-    def _pay(self, variables: Sequence[Variable]) -> Callable[[], None]:
-        """Raises unless a scaled loss is left for these variables. Gives what spends it."""
+    def _require_credit(self, variables: Sequence[Variable]) -> _Spender:
+        """Raises unless a scaled loss is left for an update of these variables."""
         keys = frozenset(id(copies_of(variable)[0]) for variable in variables)
-        spender = self._spenders.setdefault(keys, len(self._spenders) % SPENDERS + 1)
+        number = self._spenders.setdefault(keys, len(self._spenders) % SPENDERS + 1)
+        tally = self._flights.here.tally
+        has_credit = all(tally.updates[key] < tally.scalings for key in keys)
+        self._require(self._scale_call, has_credit, lambda notes: notes.pays(number))
+        return _Spender(keys, number)
+
+    def _spend(self, spender: _Spender) -> None:
         flight = self._flights.here
-
-        def pays(tally: Tally) -> bool:
-            return all(tally.updates[key] < tally.scalings for key in keys)
-
-        def spend() -> None:
-            flight.tally.updates.update(keys)
-            flight.notes = flight.notes.applied(spender)
-
-        if self._require(pays, self._scale_call):
-            self._confirm(flight.notes.pays(spender), self._scale_call)
-        return spend
+        flight.tally.updates.update(spender.keys)
+        flight.notes = flight.notes.applied(spender.number)
 
     def finish(self, grads: Sequence[Gradient], variables: Sequence[Variable]) -> GradientStats:
         """Ends the step, and gives what unscaling found, before any clipping could hide it."""
         if any(hasattr(values_of(grad), _SUPERSEDED) for grad in grads):
             raise missing_call(self._unscale_call)
-        spend, flight = self._pay(variables), self._flights.here
-        if self._require(lambda tally: tally.unscalings, self._unscale_call):
-            self._confirm(flight.notes.is_unscaled(), self._unscale_call)
-        spend()
+        spender, flight = self._require_credit(variables), self._flights.here
+        self._require(self._unscale_call, flight.tally.unscalings > 0, Notes.is_unscaled)
+        self._spend(spender)
         stats = self._verdict(grads)
         if flight.tally.is_whole or tf.executing_eagerly():
             return stats
@@ -224,9 +236,9 @@ class Handover:
         self, grads: Nest[Gradient], variables: Sequence[Variable]
     ) -> tuple[Any, GradientStats]:
         """Both in one call, which leaves nothing to be noted in between."""
-        spend = self._pay(variables)
+        spender = self._require_credit(variables)
         results = self._unscale(grads, variables)
-        spend()
+        self._spend(spender)
         return results
 
 

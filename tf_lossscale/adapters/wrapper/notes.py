@@ -57,13 +57,17 @@ class Notes(NamedTuple):
         counts = (credit * (SPENDERS + 1) + self.spender) * _STAGES + self.stage
         return tf.stack([self.scale, self.loss, self.amax, self.fault, counts])
 
+    def _has_a_loss_waiting(self) -> tf.Tensor:
+        """`Stage.SCALED in stage`: that flag is the lowest bit."""
+        return tf.equal(self.stage % 2, _SCALED)
+
     def scaled(self, scale: tf.Tensor, loss_finite: tf.Tensor, nan_may_go: tf.Tensor) -> Notes:
         """After a loss was scaled.
 
         The user may have dropped an earlier bad batch. If not, its NaN shows again in the
         gradients that are applied, unless `nan_may_go`.
         """
-        under_way, waiting = self.stage > _IDLE, tf.equal(self.stage % 2, _SCALED)
+        under_way, waiting = self.stage > _IDLE, self._has_a_loss_waiting()
         counts = under_way & (tf.math.is_finite(self.amax) | nan_may_go)
         return Notes(
             scale=tf.where(waiting & tf.not_equal(scale, self.scale), math.inf, scale),
