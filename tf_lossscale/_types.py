@@ -106,6 +106,14 @@ class KerasOptimizer(Optimizer, Protocol):
     def set_weights(self, weights: Sequence[np.ndarray]) -> None: ...
 
 
+class BuiltInWrapper(KerasOptimizer, Protocol):
+    """Keras's own `LossScaleOptimizer`. Each version has more, under names of its own."""
+
+    inner_optimizer: KerasOptimizer
+    initial_scale: float
+    dynamic_growth_steps: int | None
+
+
 class Model(Layer, Protocol):
     """A compiled model of either Keras."""
 

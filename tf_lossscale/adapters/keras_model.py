@@ -19,7 +19,7 @@ import tensorflow as tf
 from tf_lossscale._tf import patches
 from tf_lossscale._tf.keras_models import is_compiled
 from tf_lossscale._tf.keras_saving import check_files_are_visited
-from tf_lossscale._types import Listing, Model
+from tf_lossscale._types import BuiltInWrapper, Listing, Model
 from tf_lossscale.adapters.files.loading import saved_scaler
 from tf_lossscale.adapters.files.note import FLAGS, reading
 from tf_lossscale.adapters.files.writing import ModelFiles
@@ -80,7 +80,7 @@ def rewrite_model(
     for variables in (protect, *for_rewrite.values()):
         if not callable(variables):
             protected_variables(variables)
-    wrappers = [*filter(optimizers.is_built_in, optimizers.optimizers_of(model))]
+    wrappers = [one for one in optimizers.optimizers_of(model) if optimizers.is_built_in(one)]
     if rule is None:
         rule = note.make_rule() if note else _chosen_rule(wrappers)
     with model.distribute_strategy.scope():
@@ -123,13 +123,13 @@ def _check(keras: ModuleType, model: Model) -> None:
     check_files_are_visited(keras)
 
 
-def _rule_of(wrapper: Any) -> RuleLike:
+def _rule_of(wrapper: BuiltInWrapper) -> RuleLike:
     """The rule that the settings of Keras's wrapper ask for. Its defaults are `Backoff()`."""
     dynamic = getattr(wrapper, "dynamic", True)
     return choose_rule(None, dynamic, wrapper.initial_scale, wrapper.dynamic_growth_steps)
 
 
-def _chosen_rule(wrappers: list[Any]) -> RuleLike:
+def _chosen_rule(wrappers: list[BuiltInWrapper]) -> RuleLike:
     """The first rule that is not the default, which `compile` gives even an unused optimizer."""
     chosen = [rule for rule in map(_rule_of, wrappers) if rule != Backoff()]
     if any(rule != chosen[0] for rule in chosen):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import logging
 import os
-from typing import Any
+from typing import Protocol
 
 from tf_lossscale._types import Session
 from tf_lossscale.monitoring.evidence import Witness, check_evidence_dir
@@ -14,6 +14,13 @@ from tf_lossscale.report import Report
 from tf_lossscale.scaler import LossScaler
 
 _logger = logging.getLogger("tf_lossscale")
+
+
+class HasScaler(Protocol):
+    """An optimizer wrapper or a rewritten step."""
+
+    @property
+    def scaler(self) -> LossScaler: ...
 
 
 class Watching:
@@ -32,7 +39,7 @@ class Watching:
 
     def __init__(
         self,
-        scaler: Any = None,
+        scaler: LossScaler | HasScaler | None = None,
         *,
         on_stall: str = "raise",
         trace: str | os.PathLike[str] | None = None,

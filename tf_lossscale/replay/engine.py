@@ -69,7 +69,7 @@ _cached_loop = functools.lru_cache(maxsize=32)(_loop)
 
 
 def _scales(rule: Rule, amax: tf.Tensor, largest: tf.Tensor, held: tf.Tensor) -> tf.Tensor:
-    def step(at: tf.Tensor, state: Any, scales: tf.TensorArray) -> tuple[Any, ...]:
+    def step(at: tf.Tensor, state: transition.RuleState, scales: tf.TensorArray) -> tuple[Any, ...]:
         overflow = tf.cast(state.scale, tf.float64) * tf.gather(largest, at) >= FLOAT16_OVERFLOW
         clean = transition.after_clean_step(rule, state, tf.gather(amax, at))
         new = transition.choose(

@@ -12,7 +12,7 @@ from tf_lossscale.monitoring.summaries import summary_values
 from tf_lossscale.monitoring.watcher import Watcher, Watching
 from tf_lossscale.precision.advice import is_all_wide
 from tf_lossscale.rules import Identity
-from tf_lossscale.scaler import scalers_in
+from tf_lossscale.scaler import LossScaler, scalers_in
 from tf_lossscale.v1.saving import allow_fresh_scaler_by_default
 from tf_lossscale.v1.witness import SessionWitness
 
@@ -37,7 +37,10 @@ class LossScaleHook(Watching, tf.compat.v1.train.SessionRunHook):
     def begin(self) -> None:
         """Finds the scalers and the saver."""
         graph, source = _v1.get_default_graph(), self._source
-        self._scalers = scalers_in(graph) if source is None else [getattr(source, "scaler", source)]
+        if source is None:
+            self._scalers = scalers_in(graph)
+        else:
+            self._scalers = [source if isinstance(source, LossScaler) else source.scaler]
         if not self._scalers:
             raise ValueError(
                 "LossScaleHook found no scaler in this graph. Train with v1.LossScaleOptimizer, "

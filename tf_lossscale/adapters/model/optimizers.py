@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, TypeGuard
 
 import tensorflow as tf
 
@@ -15,7 +15,7 @@ from tf_lossscale._tf.keras_wrappers import (
     set_name,
     unwrap,
 )
-from tf_lossscale._types import KerasOptimizer, Model
+from tf_lossscale._types import BuiltInWrapper, KerasOptimizer, Model
 from tf_lossscale.config.checkpoints import ForeignState
 from tf_lossscale.step.optimizers import refuse_self_scaling
 
@@ -54,7 +54,7 @@ def is_ours(optimizer: object) -> bool:
     return hasattr(optimizer, "_tfls_wrapping")
 
 
-def is_built_in(optimizer: object) -> bool:
+def is_built_in(optimizer: object) -> TypeGuard[BuiltInWrapper]:
     """Whether this is Keras's own `LossScaleOptimizer`."""
     return is_wrapper(optimizer) and not is_ours(optimizer)
 
@@ -74,7 +74,7 @@ def iterations_of(model: Model) -> int:
     return sum(int(optimizer.iterations.numpy()) for optimizer in optimizers_of(model))
 
 
-def bare(optimizer: Any) -> Any:
+def bare(optimizer: KerasOptimizer) -> KerasOptimizer:
     """The optimizer inside Keras's wrapper, or the optimizer itself."""
     return optimizer.inner_optimizer if is_built_in(optimizer) else optimizer
 
@@ -120,12 +120,12 @@ def suits_a_wrapper(optimizer: KerasOptimizer) -> bool:
 
 
 @tf.autograph.experimental.do_not_convert
-def _noting_scale_loss(optimizer: Any, loss: Any) -> Any:
+def _noting_scale_loss(optimizer: Any, loss: tf.Tensor) -> tf.Tensor:
     vars(optimizer)[_SCALES_LOSS] = True
     return type(optimizer).scale_loss(optimizer, loss)
 
 
-def _take_off(optimizer: Any) -> Any:
+def _take_off(optimizer: KerasOptimizer) -> KerasOptimizer:
     """The bare optimizer, ready for a step and for checkpoints that were meant for the wrapper."""
     if is_built_in(optimizer):
         optimizer = unwrap(optimizer)

@@ -22,7 +22,7 @@ from tf_lossscale.step.skipping import in_session
 
 
 @functools.cache
-def look_for_models(model_type: Any, wrapper_type: type[Any]) -> None:
+def look_for_models(model_type: type[Model], wrapper_type: type[Any]) -> None:
     """From now on, each model of this Keras that has such a wrapper is looked after."""
     on_compile(model_type, lambda model: _look_after(model, wrapper_type))
     make_train_function = model_type.make_train_function

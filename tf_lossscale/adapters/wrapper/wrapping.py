@@ -58,7 +58,7 @@ class Wrapping:
         grads: Sequence[Gradient],
         variables: Sequence[Variable],
         stats: GradientStats,
-        apply: Callable[[list[Any]], Any],
+        apply: Callable[[list[Gradient]], object],
         **steps: Callable[[], Any],
     ) -> tf.Tensor:
         """`LossScaler.apply_or_skip` for the inner optimizer, with its `on_skip` and `prepare`."""
