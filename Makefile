@@ -175,7 +175,7 @@ dist/.built: $(SOURCES) .venv/.created
 
 .venv-pretrained/.test: dist/.built
 	$(PYTHON) -m venv .venv-pretrained
-	$(call install,$(PRETRAINED),demo,tensorflow tf-keras transformers==4.49.0)
+	$(call install,$(PRETRAINED),tensorflow$(,)demo,tf-keras transformers==4.49.0)
 	touch $@
 
 .venv-tf2.15/.test: dist/.built
@@ -184,8 +184,9 @@ dist/.built: $(SOURCES) .venv/.created
 	touch $@
 
 # Takes a Python and a TensorFlow. With no extras, these also show that the package needs none.
+# NumPy is held back as in pyproject.toml.
 bare_environment = echo "Creating $(@D)" && $(1) -m venv --clear $(@D) && \
-  $(@D)/bin/python $(PIP_INSTALL) $(2) pytest pytest-xdist hypothesis && touch $@
+  $(@D)/bin/python $(PIP_INSTALL) $(2) "numpy<2.6" pytest pytest-xdist hypothesis && touch $@
 
 # 2.16 and 2.17 need NumPy 1, on which the newest Keras fails by itself.
 .venv-tensorflow-2.%/.created:
