@@ -112,7 +112,7 @@ def trace(step: Step, args: Args, kwargs: Kwargs) -> Program:
     compiled = getattr(owner, "jit_compile", False) is True
     if isinstance(step, Rewritten):
         compiled, autocast = step._is_compiled, step._traces.request.autocast
-        step, scaler = step.python_function, step.scaler
+        scaler, step = step.scaler, step.python_function
     arguments = _Arguments(step, args, kwargs)
     strategy = getattr(owner, "distribute_strategy", None)
     if strategy is not None and getattr(step, "__name__", None) == "train_step":
