@@ -234,7 +234,8 @@ class _Run(Walker[Sources]):
         ]
 
     def op(self, node: Node, inputs: list[Sources]) -> list[Sources]:
-        if self._flow.framing.is_finished_dataset_loop(node):
+        is_loop = node.type in op_kinds.DATASET_LOOPS
+        if is_loop and self._flow.framing.is_finished_dataset_loop(node):
             return self._finished(node, inputs)
         return [self._result(node, inputs)] * len(node.outputs)
 

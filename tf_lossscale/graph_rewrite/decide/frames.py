@@ -105,9 +105,8 @@ class Frame:
 
 
 def dataset_loop_body(library: Library, node: Node) -> Iterator[Node]:
-    """The ops that a loop over a dataset runs. Any other op has none."""
-    if node.type in ("ScanDataset", "ReduceDataset"):
-        yield from library.nodes_within(library.body(node, node.op.get_attr("f").name).nodes)
+    """The ops that one of the `DATASET_LOOPS` runs."""
+    return library.nodes_within(library.body(node, node.op.get_attr("f").name).nodes)
 
 
 class Framing:
@@ -132,7 +131,7 @@ class Framing:
         return self._finished[name]
 
     def is_finished_dataset_loop(self, node: Node) -> bool:
-        """Whether an op loops over a dataset with a body that was rewritten as it was traced."""
+        """Whether the body of a loop over a dataset was rewritten as it was traced."""
         return any(REWRITE_SCOPE in inner.name for inner in dataset_loop_body(self._library, node))
 
     def has_backward_ops(self, body: Body) -> bool:

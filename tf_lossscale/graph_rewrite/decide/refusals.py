@@ -67,7 +67,7 @@ def _other_scaler(root: Frame, nodes: list[Node]) -> Node | None:
 
 def dataset_with_a_pass(library: Library, framing: Framing, nodes: Iterable[Node]) -> Node | None:
     """A dataset's loop that holds a backward pass, unless that loop's body was rewritten."""
-    for node in nodes:
+    for node in (node for node in nodes if node.type in op_kinds.DATASET_LOOPS):
         has_pass = any(inner.backward for inner in dataset_loop_body(library, node))
         if has_pass and not framing.is_finished_dataset_loop(node):
             return node

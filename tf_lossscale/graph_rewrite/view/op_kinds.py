@@ -148,6 +148,7 @@ UNSEEDED_DRAWS = frozenset(
     }
 )
 
+DATASET_LOOPS = frozenset({"ReduceDataset", "ScanDataset"})
 PYTHON = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
 REF_VARIABLES = frozenset({"Variable", "VariableV2"})
 NUMERIC_CHECKS = frozenset({"CheckNumerics", "CheckNumericsV2"})

@@ -98,12 +98,12 @@ class _Walk(Marking[Region | None]):
     def marks_on(self, value: Value) -> Taint:
         if value in self._behind:
             return self._shared.stored.get((self._step, self._behind[value]), _CLEAN)
-        return super().marks_on(value)
+        return self._marks.get(value, _CLEAN)
 
     def visit(self, node: Node) -> list[Taint]:
         if self._frame and self._frame.rounds:
             self._step = self._frame.round_of(node)
-        inputs = [self.marks_on(value) for value in node.inputs]
+        inputs = list(map(self.marks_on, node.inputs))
         for slot in range(len(inputs)) if self._given else ():
             inputs[slot] |= {self._given[node, slot]} if (node, slot) in self._given else _CLEAN
         if node.call is not None:
@@ -116,7 +116,7 @@ class _Walk(Marking[Region | None]):
                     self._write(node, {(self._behind[value], node): taint})
         else:
             return [_CLEAN] * len(node.outputs)
-        return [self._leaving(*pair) for pair in zip(node.outputs, outputs, strict=True)]
+        return list(map(self._leaving, node.outputs, outputs))
 
     def _leaving(self, value: Value, taint: Taint) -> Taint:
         """An output's taint, given that of what it is computed from."""
