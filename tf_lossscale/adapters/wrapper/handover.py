@@ -29,38 +29,30 @@ from tf_lossscale._types import Gradient, Nest, Variable
 from tf_lossscale.adapters.wrapper.courier import Courier
 from tf_lossscale.adapters.wrapper.degrees import refuse_distorted
 from tf_lossscale.adapters.wrapper.notes import SPENDERS, Notes
-from tf_lossscale.gradients.measure import check_gradients
+from tf_lossscale.adapters.wrapper.passes import (
+    combined,
+    missing_call,
+    scale_for_a_wrapper,
+    tensors_in,
+    with_verdict,
+)
 from tf_lossscale.gradients.stats import GradientStats
 from tf_lossscale.rules import Identity
 from tf_lossscale.scaler import LossScaler
-from tf_lossscale.step import scaled_twice, seeds
-from tf_lossscale.step.flight import Stage, Tally
+from tf_lossscale.step import scaled_twice
+from tf_lossscale.step.flight import Tally
 from tf_lossscale.step.graphs import ancestors, descendants, functions_of
 from tf_lossscale.step.replicas import copies_of
-from tf_lossscale.step.skipping import in_session, measured_by, replace_unless, values_of, vouch
+from tf_lossscale.step.skipping import measured_by, values_of
 
 _SUPERSEDED = "_tfls_has_unscaled_twin"
 # Under XLA these may return their other input in place of a NaN.
 _CLIPPING = ("ClipByValue", "Maximum", "Minimum", "Relu", "Relu6")
 
 
-def missing_call(name: str) -> ValueError:
-    """The error for gradients that did not come through the wrapper's method `name`."""
-    return ValueError(
-        f"These gradients did not come through the LossScaleOptimizer's `{name}`, so they have "
-        f"the wrong size or were never protected from underflow. Call `{name}` in every training "
-        "step, before `apply_gradients`, and go on with what it returns."
-    )
-
-
-def _tensors(grads: Nest[Gradient]) -> list[tf.Tensor]:
-    present = (grad for grad in tf.nest.flatten(grads) if grad is not None)
-    return [tf.convert_to_tensor(values_of(grad)) for grad in present]
-
-
 def _supersede(grads: Nest[Gradient]) -> None:
     """Marks scaled gradients as not to be applied, and refuses those that are not scaled."""
-    for tensor in _tensors(grads):
+    for tensor in tensors_in(grads):
         if measured_by(tensor) is not None:
             raise ValueError(
                 "These gradients are unscaled already, and would be divided by the scale twice. "
@@ -81,7 +73,7 @@ class _Spender(NamedTuple):
 
 
 class Handover:
-    """The scale, unscale and apply calls of one wrapper. A Session's edges need no notes.
+    """The scale, unscale and apply calls of one wrapper.
 
     Args:
         scaler: The wrapper's scaler.
@@ -174,7 +166,7 @@ class Handover:
         if not isinstance(self._scaler.rule, Identity):
             _supersede(grads)
             refuse_distorted(
-                _tensors(grads), variables, self._scaler.state.scale, self._unscale_call
+                tensors_in(grads), variables, self._scaler.state.scale, self._unscale_call
             )
             by_edge = flight.tally.is_whole and not tf.executing_eagerly()
             scale = flight.tally.scale if by_edge else notes.scale
@@ -189,7 +181,7 @@ class Handover:
         tally.unscalings += 1
         tally.passes = [stats] if tf.executing_eagerly() else [*tally.passes, stats]
         if in_xla_context():
-            kept_on(tf.compat.v1.get_default_graph(), self, list).extend(_tensors(grads))
+            kept_on(tf.compat.v1.get_default_graph(), self, list).extend(tensors_in(grads))
         return grads, stats
 
     def _require_credit(self, variables: Sequence[Variable]) -> _Spender:
@@ -223,13 +215,13 @@ class Handover:
 
     def _verdict(self, grads: Sequence[Gradient]) -> GradientStats:
         flight = self._flights.here
-        tally, found = flight.tally, [measured_by(one) for one in _tensors(grads)]
+        tally, found = flight.tally, [measured_by(one) for one in tensors_in(grads)]
         if found and found[0] is not None and all(one is found[0] for one in found):
             return found[0]
         # All that one graph computes is one step. Elsewhere, a pass may be of a dropped batch.
         if tally.is_whole and len(tally.passes) == tally.unscalings:
-            return _combined(tally.passes)
-        made = ancestors([one.op for one in _tensors(grads)]) if in_xla_context() else ()
+            return combined(tally.passes)
+        made = ancestors([one.op for one in tensors_in(grads)]) if in_xla_context() else ()
         return flight.notes.stats(nan_may_go=any(map(_may_lose_nan, made)))  # type: ignore[no-any-return]
 
     def unscale_and_finish(
@@ -240,82 +232,3 @@ class Handover:
         results = self._unscale(grads, variables)
         self._spend(spender)
         return results
-
-
-class SessionHandover:
-    """`Handover` for a Session's graph, whose backward passes may feed any number of train ops."""
-
-    def __init__(self, scaler: LossScaler) -> None:
-        self._scaler = scaler
-
-    def scale(self, loss: Nest[tf.Tensor]) -> Nest[tf.Tensor]:
-        """The loss times the scale."""
-        return scale_for_a_wrapper(self._scaler, loss)
-
-    def unscale(self, grads: Nest[Gradient]) -> tuple[Any, GradientStats]:
-        """Unscales the gradients of the loss that was scaled last."""
-        flight = self._scaler._flights.here
-        grads, stats = self._scaler._scaling.unscale_by(grads, flight.loss_finite, flight.scale)
-        self._unscaled(tf.compat.v1.get_default_graph()).append(stats)
-        return with_verdict(grads, stats), stats
-
-    def _unscaled(self, graph: tf.Graph) -> list[GradientStats]:
-        while graph.building_function:
-            graph = graph.outer_graph
-        return kept_on(graph, self, list)
-
-    def finish(self, grads: Sequence[Gradient], variables: Sequence[Variable]) -> GradientStats:
-        """What unscaling found in the backward passes that these gradients are made of."""
-        every_pass = self._unscaled(tf.compat.v1.get_default_graph())
-        if not every_pass:
-            raise missing_call("compute_gradients")
-
-        def ends(op: tf.Operation) -> bool:
-            # Tensors inside an old-style loop or branch cannot be used outside it.
-            return op.type in ("Exit", "Merge") or any(map(measured_by, op.outputs))
-
-        sources = ancestors([one.op for one in _tensors(grads)], control=False, stop_at=ends)
-        found = {id(measured_by(tensor)) for op in sources for tensor in op.outputs}
-        passes = [stats for stats in every_pass if id(stats) in found]
-        # Gradients that were summed in variables or in a loop have only their values to show.
-        return _combined(passes) if passes else check_gradients(grads)
-
-
-def _combined(passes: Sequence[GradientStats]) -> GradientStats:
-    stats = GradientStats.combine(*passes)
-    if seeds.was_read(passes[0].scale):
-        seeds.mark_read(stats.scale)
-    return stats
-
-
-def scale_for_a_wrapper(scaler: LossScaler, loss: Nest[tf.Tensor]) -> Nest[tf.Tensor]:
-    """The loss times a scale that each half-precision loss so far can carry."""
-    loss, flight = tf.nest.map_structure(tf.convert_to_tensor, loss), scaler._flights.here
-    types = {one.dtype for one in tf.nest.flatten(loss)} & {tf.float16, tf.bfloat16}
-    limits = not isinstance(scaler.rule, Identity) and types - scaler._scaling.seed_types
-    if limits and Stage.SCALED in flight.stage:
-        raise TypeError(
-            "A half-precision loss limits the scale, which a wider loss of the same step has "
-            "already used. Cast this loss to float32 before scaling it."
-        )
-    scale = flight.scale_to_share()
-    if scale is None:
-        scale = scaler.scale_for(
-            [*types] if in_session() else [*types, *scaler._scaling.seed_types]
-        )
-    return scaler.scale(loss, scale=scale)
-
-
-def with_verdict(grads: Nest[Gradient], stats: GradientStats) -> Any:
-    """The gradients, all NaN if any is bad.
-
-    They may go through a sum, a variable or another function, where we cannot follow them. So
-    they carry the verdict themselves, and not as inf, which clipping by value would make finite.
-    """
-    flat = tf.nest.flatten(grads)
-    if all(grad is None for grad in flat):
-        return grads
-    with tf.name_scope(seeds.SCALING_SCOPE), tf.name_scope(seeds.UNSCALED_SCOPE):
-        flat = replace_unless(stats.finite, flat, lambda tensor: tensor * math.nan)
-    vouch(flat, stats)
-    return tf.nest.pack_sequence_as(grads, flat)

@@ -11,7 +11,8 @@ import tensorflow as tf
 
 from tf_lossscale._tf.discarding import Discarded
 from tf_lossscale._types import Gradient, Listing, Optimizer, Variable
-from tf_lossscale.adapters.wrapper.handover import Handover, SessionHandover
+from tf_lossscale.adapters.wrapper.handover import Handover
+from tf_lossscale.adapters.wrapper.session_handover import SessionHandover
 from tf_lossscale.gradients.stats import GradientStats
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step import optimizers, servers
