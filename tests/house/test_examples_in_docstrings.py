@@ -17,7 +17,7 @@ THINGS = dict(public_things())
 MAIN_NAMES = {
     *("LossScaleOptimizer", "LossScaleMonitor", "rewrite_model", "rewrite_graph"),
     *("rewrite_model_fn", "load_rule", "rule_from_config", "register_rule", "import_state"),
-    *("TraceWriter", "replay"),
+    *("TraceWriter", "replay", "LossScaler", "rewrite", "autocast"),
 }
 
 
