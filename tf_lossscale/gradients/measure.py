@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_lossscale._tf.contexts import in_xla_context
 from tf_lossscale._tf.strategies import is_server
-from tf_lossscale.gradients import backend, cast_folding, compiled, stock
+from tf_lossscale.gradients import backend, cast_folding, compiled, fused, late, stock
 from tf_lossscale.gradients.grouping import Results, by_key
 from tf_lossscale.gradients.stats import GradientStats
 
@@ -60,6 +60,10 @@ def _checked_scale(scale: Any) -> tf.Tensor:
 def _on_one_device(tensors: list[tf.Tensor], sparse: set[int], scale: tf.Tensor | None) -> Results:
     # A parameter server may be a plain TensorFlow process, which has no op of ours.
     ops = stock if is_server(tensors[0].device) else backend.implementation()
+    if scale is not None and in_xla_context():
+        return late.unscale_for_xla(tensors, scale)
+    if scale is not None and ops is fused:
+        return late.unscale_fused(tensors, scale)
     if ops is stock:  # Given a cast's source, it would only cast again.
         return ([], stock.measure(tensors)) if scale is None else stock.unscale(tensors, scale)
     hints = {"sparse": sparse} if ops is compiled else {}

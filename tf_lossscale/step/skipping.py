@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,15 +11,19 @@ import tensorflow as tf
 
 from tf_lossscale._tf.contexts import in_xla_context
 from tf_lossscale._tf.control_flow import v1_cond
-from tf_lossscale.gradients import backend, fused
+from tf_lossscale._tf.traces import at_end_of_trace
+from tf_lossscale._types import Gradient
+from tf_lossscale.gradients.grouping import beside
+from tf_lossscale.gradients.late import Postponed
 from tf_lossscale.gradients.measure import check_gradients
 from tf_lossscale.gradients.stats import GradientStats
+from tf_lossscale.step import servers
 from tf_lossscale.step.kept import Kept
 from tf_lossscale.step.replicas import Findings, Replicas, load_of, own_copy
+from tf_lossscale.step.turns import take_turns
 
 EARLIER_GRADIENT = "(an earlier gradient)"
 _VOUCHER = "_tfls_measured_by"
-_FEWEST_VALUES_PER_TASK = 1 << 14
 
 
 @dataclasses.dataclass(eq=False)
@@ -120,8 +123,13 @@ def examine(grads: list[Any], stats: GradientStats) -> Findings:
     return Findings(merged, load)
 
 
-def _beside(tensor: tf.Tensor) -> contextlib.AbstractContextManager[Any]:
-    return tf.device(tensor.device) if tensor.device else contextlib.nullcontext()
+def _numbers(grads: Sequence[Gradient]) -> list[tf.Tensor]:
+    return [values_of(grad) for grad in grads if grad is not None]
+
+
+def _with_numbers(grads: Sequence[Gradient], tensors: Sequence[tf.Tensor]) -> list[Gradient]:
+    remaining = iter(tensors)
+    return [map_values(lambda _: next(remaining), grad) for grad in grads]
 
 
 def replace_unless(
@@ -130,45 +138,21 @@ def replace_unless(
     """The gradients, or else what `replace` makes of each one's numbers."""
 
     def in_place(tensor: tf.Tensor) -> tf.Tensor:
-        with _beside(tensor):
+        with beside(tensor):
             return replace(tensor)
 
-    tensors = [values_of(grad) for grad in grads if grad is not None]
+    tensors = _numbers(grads)
     if in_xla_context():
         chosen = [tf.where(keep, tensor, replace(tensor)) for tensor in tensors]
     else:
         # A branch hands the buffers on, where a select would copy them on every clean step.
         chosen = tf.nest.flatten(cond(keep, lambda: tensors, lambda: [*map(in_place, tensors)]))
-    remaining = iter(chosen)
-    return [map_values(lambda _: next(remaining), grad) for grad in grads]
+    return _with_numbers(grads, chosen)
 
 
 def zero_unless(keep: tf.Tensor, grads: Sequence[Any]) -> list[Any]:
     """The gradients, or zeros. Zeros are selected, never multiplied in, as inf * 0 is NaN."""
     return replace_unless(keep, grads, lambda tensor: tf.raw_ops.ZerosLike(x=tensor))
-
-
-def as_separate_tasks(grads: list[Any]) -> list[Any]:
-    """The gradients, with each large one behind an op that only hands its buffer on.
-
-    The kernel's gradients are all ready at once, so the executor would start on every weight's
-    update before it ends the first, and hold the temporaries of all. These ops each get a task.
-    """
-
-    def is_large(tensor: tf.Tensor) -> bool:
-        return (tensor.shape.num_elements() or 0) >= _FEWEST_VALUES_PER_TASK
-
-    def hand_on(tensor: tf.Tensor) -> tf.Tensor:
-        # Keras's all-reduce refuses a mix of tensors from inside and outside a branch.
-        with _beside(tensor):
-            return tf.raw_ops.Snapshot(input=tensor) if is_large(tensor) else tf.identity(tensor)
-
-    worthwhile = (
-        tf.inside_function()
-        and any(is_large(values_of(grad)) for grad in grads if grad is not None)
-        and backend.implementation() is fused
-    )
-    return [map_values(hand_on, grad) for grad in grads] if worthwhile else grads
 
 
 def after(results: Any) -> tf.Tensor:
@@ -214,9 +198,16 @@ def run_or_skip(
     once_on_skip: Callable[[], Any],
 ) -> tf.Tensor:
     """Takes the same branch on every replica, and gives a tensor that waits for it."""
+    postponed = {step: Postponed(_numbers(step.grads)) for step in replicas.local}
+
+    def on_gradients(step: ReplicaStep) -> tf.Tensor:
+        tensors, starts = postponed[step].make()
+        if starts and not servers.first_server(step.written()):
+            at_end_of_trace(starts[0].graph, lambda: take_turns(starts))
+        return after(step.apply(_with_numbers(step.grads, tensors)))
 
     def applied() -> tf.Tensor:
-        return after(replicas.run(lambda step: after(step.apply(as_separate_tasks(step.grads)))))
+        return after(replicas.run(on_gradients))
 
     def skipped() -> tf.Tensor:
         return after([replicas.run(lambda step: after(step.on_skip())), once_on_skip()])

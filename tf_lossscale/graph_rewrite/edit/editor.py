@@ -28,6 +28,7 @@ from tf_lossscale.graph_rewrite.view.variables import keys_of
 from tf_lossscale.rules import Identity
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step import replicas, seeds
+from tf_lossscale.step.turns import take_turns
 
 
 class Edited(NamedTuple):
@@ -70,6 +71,7 @@ class _Editor:
         self._analysis, self._names, self._scaler, self._frame = analysis, names, scaler, frame
         self._graph = frame.body.graph
         self._measured: dict[Region, Measured] = {}
+        self._scaled: list[ScaledPass] = []
         self._local: dict[Passes, replicas.Findings] = {}
         self._agreed: dict[Passes, GradientStats] = {}
         self._last_exchange: list[tf.Tensor] = []
@@ -114,6 +116,10 @@ class _Editor:
             else:
                 self.finals += guards.waitable(guards.step_ops)
             widen_true_size(frame, library)
+            # Last, since it has to see every other edge to be sure of making no cycle.
+            if not any(variable.server for variable in frame.variables.values()):
+                for scaled in self._scaled:
+                    take_turns(scaled.starts, guards.waitable)
         private = frame.owned if frame.private else ()
         return {region: one for region, one in self._measured.items() if region not in private}
 
@@ -192,6 +198,7 @@ class _Editor:
         waiting: dict[Region, ScaledPass] = {}
         for region in frame.passes:
             waiting[region] = ScaledPass(frame, region, scale)
+            self._scaled.append(waiting[region])
             self._measured[region] = Measured(waiting[region].stats)
             group = joint.get(region, (region,))
             # One pass's gradient may seed the next, which has to multiply what is handed over.

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_lossscale._tf.ops import add_control_inputs, replace_tensor, set_input
 from tf_lossscale.gradients import cast_folding
+from tf_lossscale.gradients.late import Postponed
 from tf_lossscale.gradients.measure import any_nan, check_gradients, unscale_gradients
 from tf_lossscale.gradients.stats import GradientStats
 from tf_lossscale.graph_rewrite.decide.frames import Frame
@@ -19,7 +20,7 @@ from tf_lossscale.graph_rewrite.view.facts import PROBE_SCOPE
 from tf_lossscale.graph_rewrite.view.graph import Edge, Node, Value, reach
 from tf_lossscale.precision.dtypes import HALVES
 from tf_lossscale.step import seeds
-from tf_lossscale.step.skipping import as_separate_tasks, zero_unless
+from tf_lossscale.step.skipping import zero_unless
 
 
 class ScaledPass:
@@ -27,6 +28,7 @@ class ScaledPass:
 
     Attributes:
         stats: What was measured, with an entry for each exit.
+        starts: The gradients that `hand_over` has made fit for `take_turns`.
     """
 
     def __init__(self, frame: Frame, region: Region, scale: tf.Tensor | None) -> None:
@@ -34,6 +36,7 @@ class ScaledPass:
         self._frame, self._body, self._region, self._end = frame, body, region, region.end
         self._current: dict[Value, tf.Tensor] = {}
         self._unscaled: dict[Value, tf.Tensor] = {}
+        self.starts: list[tf.Tensor] = []
         if scale is not None:
             scale = seeds.representable(scale, [seed.dtype for seed in region.seeds])
             true_size = {
@@ -67,7 +70,8 @@ class ScaledPass:
         if checked.keys().isdisjoint(body.outputs) and self._ends_in_guards(readers):
             # What an optimizer computed any sooner would only wait in memory for the verdict.
             with tf.control_dependencies([finite]):
-                checked.update(zip(checked, as_separate_tasks([*checked.values()]), strict=True))
+                tensors, self.starts = Postponed([*checked.values()]).make()
+            checked.update(zip(checked, tensors, strict=True))
             for node in readers:
                 add_control_inputs(node.op, [finite.op])
         else:
