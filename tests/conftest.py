@@ -20,6 +20,9 @@ def pytest_sessionstart(session):
     gc.disable()
     import tensorflow as tf
 
+    if tf.__version__.startswith(("2.16.", "2.17.")):
+        # Their XLA drops a cast to float16 and back on a CPU, and tests look for its rounding.
+        os.environ.setdefault("XLA_FLAGS", "--xla_allow_excess_precision=false")
     # Two logical CPUs stand in for two accelerators under tf.distribute.
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2

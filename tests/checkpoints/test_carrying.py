@@ -163,6 +163,9 @@ def test_export_gains_nothing(tmp_path):
     assert any("weight" in name for name in names) and not any("scale" in name for name in names)
 
 
+@pytest.mark.skipif(
+    tf.__version__.startswith(("2.16.", "2.17.")), reason="their Keras fails on the plain step too"
+)
 @pytest.mark.parametrize("scaled_before", [False, True])
 def test_every_replica_gets_the_slots_that_its_first_step_makes(path, scaled_before):
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
