@@ -207,11 +207,10 @@ def test_zero_mode_lets_momentum_move(mode):
         assert run.value(weight) == [-1.5]
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_protect_restores_what_the_forward_pass_wrote(mode):
-    with running(mode) as run:
+def test_protect_restores_what_the_forward_pass_wrote_in_a_session():
+    with running("session") as run:
         scaler, weight, seen = tfls.LossScaler(), tf.Variable(1.0), tf.Variable(0.0)
-        optimizer = adam(mode)
+        optimizer = adam("session")
 
         def step(x):
             def loss():

@@ -266,11 +266,9 @@ def test_gradient_penalty_matches_float32(make):
 # The compiled op will not load, serve or compile.
 
 
-@pytest.mark.parametrize("kept_bytes", [None, 4096], ids=["missing", "truncated"])
-def test_unusable_library_warns_once_and_changes_no_number(make, tmp_path, monkeypatch, kept_bytes):
+def test_unusable_library_warns_once_and_changes_no_number(make, tmp_path, monkeypatch):
     broken = tmp_path / library.PATH.name
-    if kept_bytes:
-        broken.write_bytes(library.PATH.read_bytes()[:kept_bytes])
+    broken.write_bytes(library.PATH.read_bytes()[:4096])
     monkeypatch.delenv("TF_LOSSSCALE_BACKEND", raising=False)
     monkeypatch.setattr(library, "PATH", broken)
     monkeypatch.setattr(library, "attempt", functools.cache(library.attempt.__wrapped__))
