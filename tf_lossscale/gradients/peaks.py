@@ -48,9 +48,11 @@ def peak_of_each(tensors: Sequence[tf.Tensor], wide: tf.DType) -> tf.Tensor:
     """The peaks of some tensors once they are widened to one type, as a vector.
 
     Left to itself, XLA launches a kernel to reduce a small tensor and two for a large one. As rows
-    of one matrix, all share the last of these.
+    of one matrix, all share the last of these. On a CPU that matrix takes time to fill, which
+    shows only in a model so small that every tensor fits a row.
     """
-    if not in_xla_context():
+    tiny = all((tensor.shape.num_elements() or 0) <= LONGEST_ROW for tensor in tensors)
+    if tiny or not in_xla_context():
         return tf.stack([peak(tf.cast(tensor, wide)) for tensor in tensors])
     rows = [tf.cast(_row(tensor), wide) for tensor in tensors]
     width = max(row.shape[0] for row in rows)
