@@ -2,6 +2,7 @@
 
 import gc
 import time
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -31,12 +32,21 @@ def training_step(layers: int):
     return step
 
 
-def trace(function) -> tuple[float, int]:
-    """This thread's seconds for a trace, and the graph's ops."""
+class Start(NamedTuple):
+    """A function's ops, and the processor's seconds for its trace and for its first run."""
+
+    ops: int
+    trace: float
+    first_run: float
+
+
+def start(function) -> Start:
     gc.collect()
-    start = time.thread_time()
-    graph = function.get_concrete_function(tf.TensorSpec([1, 4])).graph
-    return time.thread_time() - start, len(graph.get_operations())
+    before = time.thread_time()
+    concrete = function.get_concrete_function(tf.TensorSpec([1, 4]))
+    trace, before = time.thread_time() - before, time.process_time()
+    concrete(tf.ones([1, 4]))
+    return Start(len(concrete.graph.get_operations()), trace, time.process_time() - before)
 
 
 class TimedPass:
@@ -54,25 +64,33 @@ class TimedPass:
 
 def main() -> None:
     scaler = tfls.LossScaler()
-    trace(tfls.rewrite(training_step(1), scaler))
-    ops_per_layer = trace(tf.function(training_step(20)))[1] / 20
+    start(tfls.rewrite(training_step(1), scaler))
+    ops_per_layer = start(tf.function(training_step(20))).ops / 20
     steps = [training_step(round(ops / ops_per_layer)) for ops in (2_000, 20_000)]
     timed = TimedPass()
     plain, rewritten, passes = ([[], []] for _ in range(3))
-    sizes = [0, 0]
     for _ in range(ROUNDS):
         for at, step in enumerate(steps):
-            seconds, sizes[at] = trace(tf.function(step))
-            plain[at].append(seconds)
+            plain[at].append(start(tf.function(step)))
             timed.seconds = 0.0
-            rewritten[at].append(trace(tfls.rewrite(step, scaler))[0])
+            rewritten[at].append(start(tfls.rewrite(step, scaler)))
             passes[at].append(timed.seconds)
+
+    def over(part: str, above: list[Start], below: list[Start]) -> str:
+        return ratio([getattr(one, part) for one in above], [getattr(one, part) for one in below])
+
     columns = {
-        f"{size:,} ops": {
-            "Tracing with the pass, over without": ratio(rewritten[at], plain[at]),
+        f"{plain[at][0].ops:,} ops": {
+            "Tracing with the pass, over without": over("trace", rewritten[at], plain[at]),
             "The pass, over the smaller graph's": ratio(passes[at], passes[0]),
+            "The first run with the pass, over without": over(
+                "first_run", rewritten[at], plain[at]
+            ),
+            "The first run without, over the smaller graph's": over(
+                "first_run", plain[at], plain[0]
+            ),
         }
-        for at, size in enumerate(sizes)
+        for at in range(len(steps))
     }
     print_table("Time", columns)
 

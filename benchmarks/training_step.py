@@ -94,14 +94,19 @@ def memory(model: str, compiled: bool, rounds: int) -> Column:
     }
 
 
-def table(measure: Callable[..., Column], models: list[str], rounds: int) -> dict[str, Column]:
+def use_threads(count: int) -> None:
+    tf.config.threading.set_inter_op_parallelism_threads(count)
+
+
+def table(measure: Callable[..., Column], arguments: argparse.Namespace) -> dict[str, Column]:
     """Each case gets a process of its own, so that none inherits another's heap."""
     columns = {}
-    for model, compiled in (case for case in CASES if case[0] in models):
+    for model, compiled in (case for case in CASES if case[0] in arguments.model):
         heading = f"{model}, XLA" if compiled else model
         print(f"Measuring {measure.__name__}: {heading}", file=sys.stderr)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            columns[heading] = pool.submit(measure, model, compiled, rounds).result()
+        spawn = multiprocessing.get_context("spawn")
+        with ProcessPoolExecutor(1, spawn, use_threads, [arguments.threads]) as pool:
+            columns[heading] = pool.submit(measure, model, compiled, arguments.rounds).result()
     return columns
 
 
@@ -110,15 +115,23 @@ def main() -> None:
     parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--only", choices=("time", "memory"), help="print one of the two tables")
     parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument(
+        "--threads",
+        type=int,
+        default=0,
+        help="how many ops may run at once; 0 is one for each core",
+    )
     arguments = parser.parse_args()
+    if arguments.threads < 0:
+        parser.error(f"--threads must be at least 0, but is {arguments.threads}.")
     if arguments.rounds < 2:
         parser.error("--rounds must be at least 2, to give quartiles.")
     os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # The memory that is read is the CPU's.
     if arguments.only != "memory":
-        print_table("Time, over Keras's", table(times, arguments.model, arguments.rounds))
+        print_table("Time, over Keras's", table(times, arguments))
     if arguments.only != "time":
         os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # The default one keeps no statistics.
-        print_table("Peak memory, over Keras's", table(memory, arguments.model, arguments.rounds))
+        print_table("Peak memory, over Keras's", table(memory, arguments))
 
 
 if __name__ == "__main__":

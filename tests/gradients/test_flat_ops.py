@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import itertools
 
 import numpy as np
 import tensorflow as tf
@@ -19,6 +20,7 @@ from gradient_cases import (
 )
 
 from tf_lossscale.gradients import compiled, fused, library, stock
+from tf_lossscale.gradients.peaks import LONGEST_ROW
 
 # Not skipped when the library is missing: that has to fail.
 INSTRUCTION_SETS = library.load().instruction_sets()
@@ -102,6 +104,17 @@ class FlatOpsTest(parameterized.TestCase):
             expected = np.float32(4 * [np.nan, np.nan, np.inf, np.inf])
             assert_same(measure(tensors(arrays)), expected)
             assert_same(unscale(tensors(arrays), tf.constant(4.0))[1], expected)
+
+    def test_peaks_that_xla_reduces_together_stay_apart(self):
+        measure, _ = self.ops("xla")
+        # Short of a row, a whole one, and longer ones that leave 1, 2 and 4,096 partial peaks.
+        sizes = [0, 5, LONGEST_ROW, LONGEST_ROW + 1, LONGEST_ROW + 2, 3 * LONGEST_ROW]
+        clean = [random_finite(dtype, size) for dtype in TYPES for size in sizes]
+        assert_same(measure(tensors(clean)), numpy_measure(clean))
+        for at, position, bad in itertools.product(range(len(clean)), (0, -1), (np.nan, -np.inf)):
+            arrays = [array.copy() for array in clean]
+            arrays[at][position:][:1] = bad
+            assert_same(measure(tensors(arrays)), numpy_measure(arrays))
 
     @parameterized.parameters(WAYS)
     def test_nan_outranks_inf_across_threads(self, way):

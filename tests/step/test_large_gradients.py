@@ -130,7 +130,8 @@ CASES = {
     "dense": {},
     "sparse": {"sparse": True},
     "mirrored": {"replicas": 2},
-    "xla": {"xla": True, "sparse": True},
+    # Exact arithmetic, as XLA may round Adam's multiply-adds differently in two programs.
+    "xla": {"xla": True, "sparse": True, "make": Descent},
     "global norm": {"make": adam(global_clipnorm=1.0)},
     "clipped by hand": {"change": clipped},
     "updates that depend on each other": {"make": Counting},
