@@ -129,6 +129,26 @@ def test_registered_rewrite_sees_all_replicas():
         assert job.play(STEPS) == expected(STEPS, 2)
 
 
+@pytest.mark.parametrize("collective", [False, True])
+def test_rewrite_skips_gradients_whose_sum_over_replicas_overflows_in_float16(collective):
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]) if collective else mirrored()
+    with strategy.scope():
+        weight = tf.Variable(0.0, aggregation=tf.VariableAggregation.MEAN)
+
+    def replica_step(x):
+        with tf.GradientTape() as tape:
+            loss = weight * x
+        half = tf.cast(tape.gradient(loss, weight), tf.float16)
+        total = tf.distribute.get_replica_context().all_reduce("SUM", half)
+        weight.assign_sub(tf.cast(total, tf.float32))
+
+    step = tfls.rewrite(lambda x: strategy.run(replica_step, (x,)), 1.0)
+    step(tf.constant(40_000.0))
+    assert (weight.numpy(), step.scaler.report().skipped_steps) == (0, 1)
+    step(tf.constant(4.0))
+    assert (weight.numpy(), step.scaler.report().skipped_steps) == (-8, 1)
+
+
 def test_rewriting_one_replica_alone_is_refused():
     job = Job("bare", mirrored())
     with pytest.raises(tfls.RewriteError, match=r"function that calls `strategy\.run`"):

@@ -104,6 +104,7 @@ class Flow:
         drawing: The variables that seed a random draw.
         feeding: The passes whose gradients a later pass depends on.
         uncontrolled: The ops that store or exchange a value where no guard can reach.
+        half_sums: What each op adds up that sums over replicas or workers in float16.
         runs_finished_steps: Whether the graph runs steps that were rewritten before it.
     """
 
@@ -121,6 +122,7 @@ class Flow:
         self.by_frame: dict[Frame, dict[Variable, dict[Node, Sources]]] = {}
         self.frameless: set[tuple[Node, Variable]] = set()
         self.uncontrolled: dict[Node, Sources] = {}
+        self.half_sums: dict[Node, Sources] = {}
         self.forward = NOTHING
         self.drawing = self.feeding = 0
         self.runs_finished_steps = False
@@ -270,10 +272,13 @@ class _Run(Walker[Sources]):
                 self._write(node, Write(variable, node), sources)
             elif op_kinds.VARIABLE_WRITES.fullmatch(kind) or op_kinds.TABLE_WRITES.fullmatch(kind):
                 self._lose_control(node, sources)
-        if op_kinds.is_collective(kind):
-            self._lose_control(node, sources)
         if written and node.outputs:
             sources = merged(sources, inputs[0])
+        # A strategy's collective writes a token, and its first input is what it exchanges.
+        if op_kinds.is_collective(kind):
+            self._lose_control(node, sources)
+        if facts.sums_over_replicas(node) and any(v.dtype == tf.float16 for v in node.inputs):
+            self._flow.half_sums[node] = merged(self._flow.half_sums.get(node, NOTHING), sources)
         return sources._replace(gradients=0) if kind in op_kinds.REDUCTIONS else sources
 
     def _picks(self, node: Node, slot: int, inputs: list[Sources]) -> bool:

@@ -223,14 +223,13 @@ class _Editor:
         """The gradients that are narrowed to float16, after they are measured, to be exchanged."""
         flow = self._analysis.flow
         found: set[Value] = set()
-        for node, sources in flow.uncontrolled.items():
-            if any(value.dtype == tf.float16 for value in node.inputs):
-                passes = flow.passes.members(self._analysis.lineage.passes_behind(sources))
-                # A gradient that came by way of a variable is known only by its pass.
-                found.update(
-                    flow.gradients.members(sources.gradients)
-                    or (value for region in passes for value in region.results)
-                )
+        for sources in flow.half_sums.values():
+            passes = flow.passes.members(self._analysis.lineage.passes_behind(sources))
+            # A gradient that came by way of a variable is known only by its pass.
+            found.update(
+                flow.gradients.members(sources.gradients)
+                or (value for region in passes for value in region.results)
+            )
         return found
 
     def _agree(self, passes: Passes) -> GradientStats:

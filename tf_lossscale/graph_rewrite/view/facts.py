@@ -53,6 +53,13 @@ def widens(node: Node) -> bool:
     )
 
 
+def sums_over_replicas(node: Node) -> bool:
+    """Whether an op is a collective, or adds up what several devices have computed."""
+    if node.type == "AddN" and not node.backward:
+        return len({value.tensor.device for value in node.inputs}) > 1
+    return op_kinds.is_collective(node.type)
+
+
 def writes(node: Node, slot: int) -> bool:
     """Whether an op that is no call may change the variable in this input. Unknown ops may."""
     kind = node.type
