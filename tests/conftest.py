@@ -22,7 +22,7 @@ def pytest_sessionstart(session):
 
     if tf.__version__.startswith(("2.16.", "2.17.")):
         # Their XLA drops a cast to float16 and back on a CPU, and tests look for its rounding.
-        os.environ.setdefault("XLA_FLAGS", "--xla_allow_excess_precision=false")
+        os.environ.setdefault("XLA_FLAGS", "--xla_disable_hlo_passes=simplify-fp-conversions")
     # Two logical CPUs stand in for two accelerators under tf.distribute.
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
