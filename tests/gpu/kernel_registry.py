@@ -7,6 +7,8 @@ import functools
 import tensorflow as tf
 from tensorflow.python.framework import function_def_to_graph, kernels
 
+from tf_lossscale._tf.handles import handle_contents
+
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _BRANCHES = ("If", "StatelessIf")
 
@@ -69,6 +71,18 @@ def _dead(ops):
     return dead
 
 
+def _describe_variables(callee, caller):
+    """A function's definition lacks the shapes of its variables, and so of what it reads."""
+    for argument, given in zip(callee.signature.input_arg[::-1], caller.inputs[::-1], strict=False):
+        contents = handle_contents(given) if given.dtype == tf.resource else None
+        if contents is not None and not argument.handle_data:
+            dtype, shape = contents.dtype.as_datatype_enum, contents.shape.as_proto()
+            argument.handle_data.add(dtype=dtype, shape=shape)
+            for node in callee.node_def:
+                if node.op == "ReadVariableOp" and node.input[0] == argument.name:
+                    node.attr["_output_shapes"].list.shape.append(shape)
+
+
 def _source(tensor):
     """Grappler removes an `Identity` that waits for nothing."""
     op = tensor.op
@@ -109,6 +123,7 @@ def audit(graph, ends=None):
             for key, attribute in op.node_def.attr.items():
                 callee = library[attribute.func.name] if attribute.HasField("func") else None
                 if callee is not None and not callee.attr["_XlaMustCompile"].b:
+                    _describe_variables(callee, op)
                     with graph.as_default():
                         body = function_def_to_graph.function_def_to_graph(callee)
                     walk(_live(_ends(body)), taken and key != "else_branch")

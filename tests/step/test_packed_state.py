@@ -108,7 +108,7 @@ def test_field_is_a_number_and_a_write_to_it_leaves_the_others_alone():
     assert (int(steps), float(steps), int(steps + 1), np.asarray(steps).tolist()) == (4, 4.0, 5, 4)
     assert int(steps.assign_add(3).assign_sub(1)) == 6
     assert [name for name, value in bits(scaler).items() if value != before[name]] == ["steps"]
-    with pytest.raises(ValueError, match="shape"):
+    with pytest.raises(ValueError, match=r"Shapes .* are incompatible"):
         steps.assign([1, 2])
 
 
@@ -204,3 +204,31 @@ def test_keras_2_layer_keeps_the_scaler_that_is_its_attribute(tmp_path, name):
     for one in model, again:
         one.count(1.0)
     assert bits(again.holder.scaler) == bits(model.holder.scaler)
+
+
+@dataclasses.dataclass(frozen=True)
+class CountsDouble(tfls.Backoff):
+    def on_finite(self, state, amax):
+        return super().on_finite(super().on_finite(state, amax), amax)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        tfls.Static(8),
+        tfls.Backoff(growth_interval=1),
+        tfls.Backoff(growth_interval=4, hysteresis=2),
+        tfls.Backoff(growth_interval=4, hysteresis=3, consecutive_hysteresis=True),
+        tfls.StepCounting(growth_interval=4),
+        CountsDouble(growth_interval=7),
+    ],
+)
+def test_steps_that_only_count_leave_what_the_rule_would(rule):
+    eager, traced = tfls.LossScaler(rule), tfls.LossScaler(rule)
+    weights = [tf.Variable(0.0, name=name) for name in "ab"]
+    steps = [tf.function(lambda x, w=w: traced.update(stats_of(x), [w])) for w in weights]
+    random = np.random.default_rng(0)
+    for amax in random.choice([1.0, math.inf], 80, p=[0.75, 0.25]).tolist():
+        at = int(random.random() < 0.1)
+        assert steps[at](tf.constant(amax)) == eager.update(stats_of(amax), [weights[at]])
+        assert bits(traced) == bits(eager)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tf_lossscale.rules import checks
 from tf_lossscale.rules.arithmetic import float32, grow, int64, shrink
-from tf_lossscale.rules.base import BoundedRule, register_rule
+from tf_lossscale.rules.base import BoundedRule, Counting, register_rule
 
 
 class BackoffState(NamedTuple):
@@ -74,6 +74,11 @@ class Backoff(BoundedRule[BackoffState]):
             good_steps=tf.where(due, int64(0), good_steps),
             credits_used=tf.where(refill, int64(0), state.credits_used),
         )
+
+    def _counting(self) -> Counting:
+        """Before the interval's last step, unless there are credits to refill."""
+        unused = {"credits_used": (0, 0)} if self.consecutive_hysteresis else {}
+        return Counting(("good_steps",), {"good_steps": (0, self.growth_interval - 2), **unused})
 
     def on_overflow(self, state: BackoffState) -> BackoffState:
         """Uses a credit, and shrinks when none is left."""

@@ -6,7 +6,7 @@ import inspect
 import re
 import types
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, TypeVar, overload
+from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 import tensorflow as tf
 
@@ -14,6 +14,18 @@ from tf_lossscale.rules import arithmetic, checks
 
 #: A rule's own named tuple.
 State = TypeVar("State")
+
+
+class Counting(NamedTuple):
+    """Clean steps on which `on_finite` only counts, so that a graph need not run it.
+
+    Attributes:
+        counters: The fields that gain 1. No other changes.
+        while_within: The lowest and the highest value of some int64 fields, for that to hold.
+    """
+
+    counters: tuple[str, ...]
+    while_within: dict[str, tuple[int, int]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tf_lossscale.rules import checks
 from tf_lossscale.rules.arithmetic import float32
-from tf_lossscale.rules.base import Rule, register_rule
+from tf_lossscale.rules.base import Counting, Rule, register_rule
 
 
 class FixedState(NamedTuple):
@@ -26,6 +26,9 @@ class _Fixed(Rule[FixedState]):
     def on_finite(self, state: FixedState, amax: tf.Tensor) -> FixedState:
         """Changes nothing."""
         return state
+
+    def _counting(self) -> Counting:
+        return Counting((), {})
 
     def on_overflow(self, state: FixedState) -> FixedState:
         """Changes nothing."""

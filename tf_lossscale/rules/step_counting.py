@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tf_lossscale.rules import checks
 from tf_lossscale.rules.arithmetic import float32, grow, int64, shrink
-from tf_lossscale.rules.base import BoundedRule, register_rule
+from tf_lossscale.rules.base import BoundedRule, Counting, register_rule
 
 
 class StepCountingState(NamedTuple):
@@ -67,6 +67,11 @@ class StepCounting(BoundedRule[StepCountingState]):
             good_steps=tf.where(due, int64(0), good_steps),
             bad_steps=int64(0),
         )
+
+    def _counting(self) -> Counting:
+        """Before the interval's last step, unless there are bad steps to clear."""
+        within = {"good_steps": (0, self.growth_interval - 2), "bad_steps": (0, 0)}
+        return Counting(("good_steps",), within)
 
     def on_overflow(self, state: StepCountingState) -> StepCountingState:
         """Counts a bad step, and shrinks when there are enough."""

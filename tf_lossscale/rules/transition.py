@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 import tensorflow as tf
 
 from tf_lossscale.rules.arithmetic import LARGEST_SCALE, SMALLEST_SCALE
-from tf_lossscale.rules.base import Rule
+from tf_lossscale.rules.base import Counting, Rule
 
 State = TypeVar("State", bound="RuleState")
 
@@ -41,6 +41,12 @@ def bounded(
 def after_clean_step(rule: Rule, old: State, amax: tf.Tensor) -> State:
     """The state after a step whose gradients were finite."""
     return in_force(rule, rule.on_finite(old, amax), old)
+
+
+def counting_of(rule: Rule) -> Counting | None:
+    """The clean steps that only count, if the class that wrote `on_finite` has described them."""
+    author = next(kind for kind in type(rule).__mro__ if "on_finite" in vars(kind))
+    return vars(author)["_counting"](rule) if "_counting" in vars(author) else None
 
 
 def after_overflow(rule: Rule, old: State, used_scale: tf.Tensor) -> State:

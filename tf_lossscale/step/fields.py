@@ -56,13 +56,11 @@ class Field(View):
 
     def _write(self, write: Callable[[Store, Values], Any], value: Any, read_value: bool) -> Any:
         value = tf.convert_to_tensor(value, self.dtype)
-        if not value.shape.is_compatible_with(self.shape):
-            raise ValueError(f"{self.name} has shape {self.shape}, but got shape {value.shape}.")
+        self.shape.assert_is_compatible_with(value.shape)
         copies, writes = self._stores.in_use.copies(), []
         # Every replica makes this call, so the first one's write serves for all.
         if len(copies) == 1 or local_replica() == 0:
-            values = {self._key: tf.ensure_shape(value, self.shape)}
-            writes = [write(copy, values) for copy in copies]
+            writes = [write(copy, {self._key: value}) for copy in copies]
         return self if read_value else tf.group(writes)
 
 
@@ -81,8 +79,8 @@ class Stores:
         """A variable for each field. They have no values of ours, unless this store is `live`."""
         slots = dict(self.live.slots)
         with tf.init_scope(), tf.name_scope(""):
-            for key, (_, spec, start) in slots.items():
-                if start is not None:
+            for key, (_, spec, span) in slots.items():
+                if span is not None:
                     zeros = tf.zeros(spec.shape, spec.dtype)
                     slots[key] = Slot.of(plain_variable(zeros, name=self._prefix + key))
         return Store(slots)

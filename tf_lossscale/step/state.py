@@ -129,10 +129,8 @@ class ScalerState(ShowsPartsInExports, tf.Module):
             values = dict(zip(self.rule_keys, initial, strict=True))
             with self.name_scope as prefix:
                 self._stores = Stores(_make_store(values), prefix)
-            for key, (variable, _, start) in self._stores.live.slots.items():
-                self._set(
-                    key, variable if start is None else Field(prefix + key, key, self._stores)
-                )
+            for key, (variable, _, span) in self._stores.live.slots.items():
+                self._set(key, variable if span is None else Field(prefix + key, key, self._stores))
 
     def _owner_of(self, key: str) -> tuple[tf.Module, str]:
         folder, _, attribute = key.rpartition("/")
@@ -154,7 +152,7 @@ class ScalerState(ShowsPartsInExports, tf.Module):
     def _parts_for_exports(self) -> dict[str, tf.Variable]:
         """The vectors, which a signature uses if it was traced before the export began."""
         slots = self._stores.live.slots.values() if hasattr(self, "_stores") else ()
-        vectors = (slot.variable for slot in slots if slot.start is not None)
+        vectors = (slot.variable for slot in slots if slot.span is not None)
         return {f"packed_{vector.dtype.name}": vector for vector in vectors}
 
     @property

@@ -25,11 +25,11 @@ Values = Mapping[str, Any]
 
 
 class Slot(NamedTuple):
-    """Where a field is: from `start` on in a vector, or else in a variable of its own."""
+    """Where a field is: in the `span` of a vector, or else in a variable of its own."""
 
     variable: tf.Variable
     spec: tf.TensorSpec
-    start: int | None = None
+    span: slice | None = None
 
     @classmethod
     def of(cls, variable: tf.Variable) -> Slot:
@@ -40,11 +40,12 @@ class Slot(NamedTuple):
         """The same place in one replica's plain variable."""
         return self._replace(variable=copies_of(self.variable)[replica])
 
-    @property
-    def span(self) -> slice:
-        """Its part of the flattened variable."""
-        start = self.start or 0
-        return slice(start, start + self.spec.shape.num_elements())
+    def part_of(self, whole: np.ndarray) -> Any:
+        """The field, from its variable's value."""
+        if self.span is None:
+            return whole
+        part = whole[self.span].astype(self.spec.dtype.as_numpy_dtype)
+        return part.reshape(self.spec.shape) if self.spec.shape.rank else part[0]
 
 
 def packed(initial: Values, make: Callable[[str, tf.Tensor], tf.Variable]) -> dict[str, Slot]:
@@ -56,8 +57,9 @@ def packed(initial: Values, make: Callable[[str, tf.Tensor], tf.Variable]) -> di
     for dtype, own in by_type.items():
         vector, start = make(f"packed_{dtype.name}", _joined(own.values(), dtype)), 0
         for name, value in own.items():
-            slots[name] = Slot(vector, tf.TensorSpec(value.shape, value.dtype), start)
-            start = slots[name].span.stop
+            stop = start + value.shape.num_elements()
+            slots[name] = Slot(vector, tf.TensorSpec(value.shape, value.dtype), slice(start, stop))
+            start = stop
     return slots
 
 
@@ -68,19 +70,34 @@ def _joined(values: Iterable[tf.Tensor], dtype: tf.DType) -> tf.Tensor:
         if are_scalars:
             parts.append(tf.stack(list(group)))
         else:
-            parts += [one if one.shape.rank == 1 else tf.reshape(one, [-1]) for one in group]
+            flat = (one if one.shape.rank == 1 else tf.reshape(one, [-1]) for one in group)
+            parts += [one for one in flat if one.shape != [0]]
     return tf.concat(parts, 0) if parts[1:] else parts[0]
 
 
 def _part(whole: tf.Tensor, slot: Slot) -> tf.Tensor:
     """A field, from its variable's value. `tf.unstack` would move integers off a GPU."""
-    if slot.start is None:
+    if slot.span is None:
         return whole
     if slot.spec.shape.rank == 0:
-        part = tf.raw_ops.Gather(params=whole, indices=np.int64(slot.start))
+        part = tf.raw_ops.Gather(params=whole, indices=np.int64(slot.span.start))
     else:
         part = tf.reshape(whole[slot.span], slot.spec.shape)
     return tf.cast(part, slot.spec.dtype)
+
+
+def _joint(first: Slot, second: Slot) -> Slot | None:
+    """A slot that spans both, if the second follows the first in a vector."""
+    if not (first.span and second.span and first.variable is second.variable):
+        return None
+    if first.span.stop != second.span.start:
+        return None
+    return first._replace(span=slice(first.span.start, second.span.stop))
+
+
+def _fitted(value: Any, spec: tf.TensorSpec) -> tf.Tensor:
+    tensor = tf.convert_to_tensor(value, spec.dtype)
+    return tensor if tensor.shape == spec.shape else tf.ensure_shape(tensor, spec.shape)
 
 
 def _variables(slots: Mapping[str, Slot]) -> dict[int, tf.Variable]:
@@ -92,9 +109,10 @@ def _read(variable: tf.Variable) -> tf.Tensor:
     return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
 
 
-def _assign_from(start: int, variable: tf.Variable, vector: tf.Tensor) -> Any:
-    stop = start + vector.shape[0]
-    begin, end, strides = (tf.constant([at], tf.int64) for at in (start, stop, 1))
+def _assign_span(variable: tf.Variable, span: slice, vector: tf.Tensor) -> Any:
+    if vector.shape == variable.shape:
+        return variable.assign(vector, read_value=False)
+    begin, end, strides = (tf.constant([at], tf.int64) for at in (span.start, span.stop, 1))
     return tf.raw_ops.ResourceStridedSliceAssign(
         ref=variable.handle, begin=begin, end=end, strides=strides, value=vector
     )
@@ -111,6 +129,11 @@ class Store:
         """Those that hold the fields."""
         return list(_variables(self.slots).values())
 
+    @property
+    def is_packed(self) -> bool:
+        """False in a Session's graph and in an export's."""
+        return self.slots["steps"].span is not None
+
     def copies(self) -> list[Store]:
         """The store of each replica of this worker. Only these can read and write."""
         # An export has one variable for all the replicas.
@@ -121,24 +144,16 @@ class Store:
             for replica in range(count)
         ]
 
-    def _runs(self, names: Iterable[str]) -> list[dict[str, Slot]]:
-        """These fields, in groups of neighbours."""
-        wanted = set(names)
-        runs: list[dict[str, Slot]] = []
-        last: Slot | None = None
+    def _runs(self, values: Values) -> list[tuple[Slot, list[tf.Tensor]]]:
+        """The values in groups of neighbours, each with one slot that spans them."""
+        runs: list[tuple[Slot, list[tf.Tensor]]] = []
         for name, slot in self.slots.items():
-            if name in wanted:
-                if (
-                    last is None
-                    or last.variable is not slot.variable
-                    or last.span.stop != slot.start
-                ):
-                    runs.append({})
-                runs[-1][name] = last = slot
+            if name in values:
+                tensors = [_fitted(values[name], slot.spec)]
+                if runs and (joint := _joint(runs[-1][0], slot)):
+                    slot, tensors = joint, runs.pop()[1] + tensors
+                runs.append((slot, tensors))
         return runs
-
-    def _typed(self, run: dict[str, Slot], values: Values) -> list[tf.Tensor]:
-        return [tf.convert_to_tensor(values[name], slot.spec.dtype) for name, slot in run.items()]
 
     def read(self, names: Iterable[str]) -> dict[str, tf.Tensor]:
         """The values of these fields."""
@@ -147,31 +162,34 @@ class Store:
         return {name: _part(whole[id(slot.variable)], slot) for name, slot in slots.items()}
 
     def assign(self, values: Values) -> list[Any]:
-        """Sets these fields. The last one of a vector may be given only its first entries."""
+        """Sets these fields."""
         writes = []
-        for run in self._runs(values):
-            variable, _, start = next(iter(run.values()))
-            own = self._typed(run, values)
-            if start is None and own[0].shape.is_compatible_with(variable.shape):
-                writes.append(variable.assign(own[0], read_value=False))
+        for (variable, _, span), run in self._runs(values):
+            if span is None:
+                writes.append(variable.assign(*run, read_value=False))
             else:
-                writes.append(_assign_from(start or 0, variable, _joined(own, variable.dtype)))
+                writes.append(_assign_span(variable, span, _joined(run, variable.dtype)))
         return writes
 
     def add(self, amounts: Values) -> list[Any]:
         """Adds to these fields."""
         writes = []
-        for run in self._runs(amounts):
-            variable, _, start = next(iter(run.values()))
-            own = self._typed(run, amounts)
-            if start is not None:
-                rest = variable.shape[0] - [*run.values()][-1].span.stop
-                before, behind = (
-                    [tf.zeros([n], variable.dtype)] if n else [] for n in (start, rest)
-                )
-                own = [_joined([*before, *own, *behind], variable.dtype)]
-            writes.append(variable.assign_add(own[0], read_value=False))
+        for (variable, _, span), run in self._runs(amounts):
+            if span is not None:
+                before = tf.zeros([span.start], variable.dtype)
+                behind = tf.zeros([variable.shape[0] - span.stop], variable.dtype)
+                run = [_joined([before, *run, behind], variable.dtype)]
+            writes.append(variable.assign_add(*run, read_value=False))
         return writes
+
+    def are_within(self, ranges: Mapping[str, tuple[int, int]]) -> tf.Tensor:
+        """Whether each of these packed int64 scalars is at least one number and at most another."""
+        (vector,) = _variables({name: self.slots[name] for name in ranges}).values()
+        lowest, highest = (np.full(vector.shape, end) for end in (tf.int64.min, tf.int64.max))
+        for name, ends in ranges.items():
+            lowest[self.slots[name].span], highest[self.slots[name].span] = ends
+        values = _read(vector)
+        return tf.reduce_all((values >= lowest) & (values <= highest))
 
     def cond(self, predicate: tf.Tensor, *branches: Callable[[], tf.Tensor]) -> tf.Tensor:
         """Makes the writes of one of two branches, and gives its result."""
@@ -181,14 +199,10 @@ class Store:
         """Every field's value, in NumPy. Each variable is read once."""
         variables = _variables(self.slots)
         if session is None:
-            whole = {key: variable.numpy() for key, variable in variables.items()}
+            whole = {key: _read(copies_of(one)[0]).numpy() for key, one in variables.items()}
         else:
             whole = session.run(variables)
-        values = {}
-        for name, slot in self.slots.items():
-            part = np.ravel(whole[id(slot.variable)])[slot.span]
-            values[name] = part.reshape(slot.spec.shape).astype(slot.spec.dtype.as_numpy_dtype)[()]
-        return values
+        return {name: slot.part_of(whole[id(slot.variable)]) for name, slot in self.slots.items()}
 
 
 class Draft(Store):

@@ -2,7 +2,11 @@
 
 Threads and workers may run it at once. Python, XLA and a parameter server each let one update in
 at a time. An ordinary function or Session has no lock that is cheap enough, so there the counts
-move by atomic additions, and the scale is written only by a step that changes it.
+move by atomic additions, and the scale is written only by a step that changes it. The
+cheapest of three ways that fits a step is taken:
+
+    _counted_or_not  -->  _routine_or_not  -->  _read_and_run
+    no rule is run        additions only        anything
 """
 
 from __future__ import annotations
@@ -18,9 +22,10 @@ import tensorflow as tf
 from tf_lossscale._tf.contexts import in_xla_context
 from tf_lossscale.gradients.stats import GradientStats
 from tf_lossscale.rules import Rule, transition
+from tf_lossscale.rules.base import Counting
 from tf_lossscale.step import seeds, servers
 from tf_lossscale.step.records import AMAX_RECORD_SIZE, fingerprint, fit, pack_kinds
-from tf_lossscale.step.skipping import EARLIER_GRADIENT, cond, in_session
+from tf_lossscale.step.skipping import cond
 from tf_lossscale.step.state import ScalerState
 from tf_lossscale.step.store import Draft, Store
 
@@ -81,14 +86,6 @@ def _after(writes: Iterable[Any], value: tf.Tensor) -> tf.Tensor:
         return tf.identity(value)
 
 
-def _out_of_line(fn: Callable[[], tf.Tensor]) -> tf.Tensor:
-    """Calls `fn`. TensorFlow visits each op of a branch that it does not take, but not a call's."""
-    if in_session():
-        return fn()
-    function = tf.function(fn, autograph=False, experimental_attributes={"_noinline": True})
-    return function.get_concrete_function()()
-
-
 class _Update:
     """One replica's update. Each branch makes its own writes, and returns the scale it leaves."""
 
@@ -102,42 +99,70 @@ class _Update:
         hold_on_bad_loss: bool,
     ) -> None:
         self._rule, self._state, self._store = rule, state, store
-        self._stats, self._names, self._hold_on_bad_loss = stats, names, hold_on_bad_loss
+        self._stats, self._hold_on_bad_loss = stats, hold_on_bad_loss
         self._names_id = fingerprint(names)
 
     def run(self, *, alone: bool, after: Sequence[tf.Tensor]) -> tf.Tensor:
         """Builds the update. `alone` says that no other can run at the same time."""
+        counting = transition.counting_of(self._rule)
         draft = None
+        if in_xla_context():
+            fields = sorted(self._store.slots.keys() - _ONLY_WRITTEN)
+            self._store = draft = Draft(self._store, fields)
+        sizes = self._sizes(after)
+        # A Session orders nothing by itself: every read has to precede every write.
+        after = [*after, sizes["last_scale"]]
+        if alone:
+            scale = self._read_and_run(after)
+        elif counting is not None and self._store.is_packed:
+            scale = self._counted_or_not(counting, after)
+        else:
+            scale = self._routine_or_not(after)
+        return _after([self._store.assign(sizes), draft.commit() if draft else []], scale)
+
+    def _read_rule_state(self, after: Sequence[tf.Tensor]) -> Any:
         # Only the ops that touch the state wait. Constants that waited could not be merged.
         with _waiting_for(after):
-            if in_xla_context():
-                self._store = draft = Draft(
-                    self._store, sorted(self._store.slots.keys() - _ONLY_WRITTEN)
-                )
-            stored = self._read_rule_state()
-        old = self._usable(stored)
-        if alone:
-            with _waiting_for(stored):
-                scale = self._clean_or_skipped(old)
-        else:
-            scale = self._routine_or_not(stored, old)
-        sizes = self._sizes(old)
-        with _waiting_for(stored):
-            writes = [self._store.assign(sizes), draft.commit() if draft else []]
-        return _after(writes, scale)
-
-    def _read_rule_state(self) -> Any:
-        values = self._store.read(self._state.rule_keys)
+            values = self._store.read(self._state.rule_keys)
         return self._state.rule_state_type(*(values[key] for key in self._state.rule_keys))
 
     def _usable(self, stored: Any) -> Any:
         return stored._replace(scale=self._state.bounded(stored.scale, 1.0))
 
+    def _read_scale(self, after: Sequence[tf.Tensor] = ()) -> tf.Tensor:
+        with _waiting_for(after):
+            stored = self._store.read(["scale"])["scale"]
+        return self._state.bounded(stored, 1.0)
+
+    def _out_of_line(self, branch: Callable[[Sequence[tf.Tensor]], tf.Tensor]) -> tf.Tensor:
+        """TensorFlow visits each op of a branch that it does not take, but none behind a call."""
+        if not self._store.is_packed:
+            return branch(())
+        options = {"autograph": False, "experimental_attributes": {"_noinline": True}}
+        return tf.function(lambda: branch(()), **options).get_concrete_function()()
+
     def _propose(self, old: Any) -> Any:
         return transition.typed_like(self._rule.on_finite(old, self._stats.amax), old)
 
-    def _routine_or_not(self, stored: Any, old: Any) -> tf.Tensor:
+    def _counted_or_not(self, counting: Counting, after: Sequence[tf.Tensor]) -> tf.Tensor:
+        """Most steps of most rules only count. Those cost one comparison and one addition."""
+        key_of = dict(zip(self._state.rule_state_type._fields, self._state.rule_keys, strict=True))
+        ranges = {key_of[field]: ends for field, ends in counting.while_within.items()}
+        ranges |= {"fruitless_skips": (0, 0), "last_names": (self._names_id, self._names_id)}
+        with _waiting_for(after):
+            only_counts = self._store.are_within(ranges)
+
+        def count() -> tf.Tensor:
+            gains = dict.fromkeys(["steps", *(key_of[field] for field in counting.counters)], 1)
+            return _after(self._store.add(gains), self._read_scale())
+
+        only_counts &= self._stats.finite
+        return cond(only_counts, count, lambda: self._out_of_line(self._routine_or_not))
+
+    def _routine_or_not(self, after: Sequence[tf.Tensor]) -> tf.Tensor:
         """A routine step is clean, leaves the scale alone, and adds 0 or 1 to each count."""
+        stored = self._read_rule_state(after)
+        old = self._usable(stored)
         proposed, gains, others = self._propose(old), {}, {}
         for key, new, before in zip(self._state.rule_keys, proposed, old, strict=True):
             if key != "scale" and new is not before:
@@ -157,22 +182,21 @@ class _Update:
             )
             return _after([counted, noted], old.scale)
 
-        def rare() -> tf.Tensor:
-            # Reading again costs a routine step less than handing each field into this branch.
-            again = self._read_rule_state()
-            with _waiting_for(again):
-                return self._clean_or_skipped(self._usable(again))
-
-        # A Session orders nothing by itself: every read has to precede every write.
+        # Reading again costs a routine step less than handing each field into the other branch.
         with _waiting_for(stored):
-            return cond(is_routine, routine, lambda: _out_of_line(rare))
+            return cond(is_routine, routine, lambda: self._out_of_line(self._read_and_run))
 
-    def _clean_or_skipped(self, old: Any) -> tf.Tensor:
+    def _read_and_run(self, after: Sequence[tf.Tensor]) -> tf.Tensor:
+        """Any step at all."""
+        store, stored = self._store, self._read_rule_state(after)
+        old = self._usable(stored)
+
         def clean() -> tf.Tensor:
             return self._put_in_force(transition.in_force(self._rule, self._propose(old), old), 0)
 
-        store = self._store
-        with _waiting_for([store.add({"steps": 1}), store.assign({"last_names": self._names_id})]):
+        with _waiting_for(stored):
+            noted = [store.add({"steps": 1}), store.assign({"last_names": self._names_id})]
+        with _waiting_for(noted):
             return store.cond(self._stats.finite, clean, lambda: self._skipped(old))
 
     def _put_in_force(self, new: Any, fruitless: Any) -> tf.Tensor:
@@ -216,14 +240,11 @@ class _Update:
         cap = seeds.LARGEST_FLOAT16_SCALE
         return tf.where(tf.equal(self._stats.scale, cap), tf.minimum(scale, cap), scale)
 
-    def _sizes(self, old: Any) -> dict[str, tf.Tensor]:
+    def _sizes(self, after: Sequence[tf.Tensor]) -> dict[str, tf.Tensor]:
         """What summaries and traces show of the latest step."""
-        stats = self._stats
-        # Only the entries that have a name are ever shown, so the rest can stay as they are.
-        named = sum(name != EARLIER_GRADIENT for name in self._names)
-        size = min(max(stats.per_tensor_amax.shape.num_elements() or 1, named), AMAX_RECORD_SIZE)
+        used = self._stats.scale
         return {
-            "last_scale": stats.scale if seeds.was_read(stats.scale) else self._capped(old.scale),
-            "last_amax": stats.amax,
-            "last_amaxes": fit(stats.per_tensor_amax, size),
+            "last_scale": used if seeds.was_read(used) else self._capped(self._read_scale(after)),
+            "last_amax": self._stats.amax,
+            "last_amaxes": fit(self._stats.per_tensor_amax, AMAX_RECORD_SIZE),
         }
