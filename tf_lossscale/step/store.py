@@ -240,6 +240,19 @@ class Draft(Store):
         return result
 
     def commit(self) -> list[Any]:
-        """Makes the writes."""
-        values = self._values.items()
-        return super().assign({key: one for key, one in values if one is not self._stored.get(key)})
+        """Makes the writes. Selects over a whole vector fuse into one kernel, as slices do not."""
+        wholes: dict[int, tuple[tf.Variable, tf.Tensor]] = {}
+        for name, value in self._values.items():
+            variable, spec, span = self.slots[name]
+            if value is self._stored.get(name):
+                continue
+            if span is not None:
+                (size,) = variable.shape
+                value = tf.cast(value, variable.dtype)
+                if spec.shape.rank:
+                    value = tf.pad(tf.reshape(value, [-1]), [[span.start, size - span.stop]])
+                _, whole = wholes.get(id(variable)) or (variable, _read(variable))
+                at = tf.range(size)
+                value = tf.where((at >= span.start) & (at < span.stop), value, whole)
+            wholes[id(variable)] = variable, value
+        return [variable.assign(value, read_value=False) for variable, value in wholes.values()]
