@@ -370,3 +370,25 @@ def test_a_deep_graph_needs_no_recursion():
 
     step()
     assert float(weight) == 0
+
+
+@pytest.mark.parametrize("signature", [None, [tf.TensorSpec([None])]])
+def test_calls_that_recur_each_find_their_own_trace(signature):
+    weight, optimizer = tf.Variable(0.0), tf.compat.v1.train.GradientDescentOptimizer(1.0)
+
+    @tf.function(input_signature=signature)
+    def train(x, factor=1.0):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.cast(x, tf.float32) * weight) * factor
+        optimizer.apply_gradients([(tape.gradient(loss, weight), weight)])
+        return {"size": tf.size(x), "traced_for": x.shape[0] or 0}
+
+    step = tfls.rewrite(train)
+    batches = [tf.ones([2]), tf.ones([3])] + [tf.ones([2], tf.float64)] * (signature is None)
+    for x in batches * 6:
+        assert step(x) == {"size": len(x), "traced_for": 0 if signature else len(x)}
+    assert step.experimental_get_tracing_count() == (1 if signature else 3)
+    assert (float(weight), int(step.scaler.steps)) == (
+        -6 * sum(map(len, batches)),
+        6 * len(batches),
+    )

@@ -7,8 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
+from tensorflow.python.framework import ops
 
 from tf_lossscale._tf import patches
+
+EagerTensor = ops.EagerTensor
 
 
 def is_compiled_function(function: tf.types.experimental.PolymorphicFunction) -> bool:

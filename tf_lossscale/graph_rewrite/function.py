@@ -26,6 +26,7 @@ from tf_lossscale.graph_rewrite.claiming import (
 from tf_lossscale.graph_rewrite.errors import refusal
 from tf_lossscale.graph_rewrite.plan import Plan, joined
 from tf_lossscale.graph_rewrite.rewriter import Listed, Warner
+from tf_lossscale.graph_rewrite.shortcuts import Shortcuts
 from tf_lossscale.monitoring.evidence import CallWitness, check_evidence_dir
 from tf_lossscale.rules import Rule
 from tf_lossscale.scaler import LossScaler
@@ -74,6 +75,7 @@ class _Traces:
     def __init__(self, source: _Request | _Method) -> None:
         self._source = source
         self.functions: dict[bool, Any] = {}
+        self.shortcuts: Shortcuts | None = None
         self.plan: Plan | None = None
         self.warn = Warner()
 
@@ -200,11 +202,11 @@ class Rewritten(LikeAFunction, tf.Module):
         if not tf.executing_eagerly():
             return self._function()(*args, **kwargs)
         # A training loop comes this way, and a small step's time shows each call that it makes.
-        function = traces.functions.get(False)
-        if function is None or on_a_replica_thread():
+        if traces.shortcuts is None or on_a_replica_thread():
             function = self._function()
+            traces.shortcuts = traces.shortcuts or Shortcuts(function)
         traces.witness.call = self, args, kwargs
-        call = functools.partial(function, *args, **kwargs)
+        call = functools.partial(traces.shortcuts.call, args, kwargs)
         return self.scaler._alarm.witnessed_by(traces.witness, call)
 
     def _function(self) -> Any:
