@@ -33,7 +33,7 @@ from tf_lossscale.rules import (
 )
 from tf_lossscale.scaler import LossScaler
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Adaptive",
