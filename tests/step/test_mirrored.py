@@ -27,6 +27,7 @@ from replica_jobs import (
 )
 
 import tf_lossscale as tfls
+from tf_lossscale.graph_rewrite.decide.analysis import Analysis, Options
 
 STEPS = list(SCRIPT.values())
 WRAPPERS = ("tf_keras", *(() if 3 not in KERAS_VERSIONS else ("keras",)))
@@ -213,3 +214,81 @@ def test_minimize_protects_what_each_replica_wrote():
 )
 def test_estimator_with_train_distribute(entry, kind, tmp_path):
     assert estimator_history(entry, mirrored(kind), tmp_path) == expected(STEPS, 2)
+
+
+def first_replicas_result(exchange):
+    """A step in which one weight takes what `exchange` gives the first replica, and no more."""
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    with strategy.scope():
+        weight = tf.Variable([0.0], name="weight")
+
+    def replica_step(xs):
+        context = tf.distribute.get_replica_context()
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(weight * xs[context.replica_id_in_sync_group])
+        total = exchange(tape.gradient(loss, weight))
+        context.merge_call(lambda _, totals: weight.assign_sub(totals.values[0]), (total,))
+
+    return lambda xs: strategy.run(replica_step, (xs,)), weight
+
+
+def all_reduce(gradient):
+    return tf.distribute.get_replica_context().all_reduce("SUM", gradient)
+
+
+def nccl(gradient):
+    return tf.raw_ops.NcclAllReduce(input=gradient, reduction="sum", num_devices=2, shared_name="g")
+
+
+def test_one_replicas_result_of_a_collective_waits_for_every_replica():
+    plain, weight = first_replicas_result(all_reduce)
+    step = tfls.rewrite(plain, 8.0)
+    for skips, xs in enumerate([[1.0, math.inf], [math.inf, 1.0], [1.0, 1e38]], 1):
+        step(tf.constant(xs))
+        assert (weight.numpy(), step.scaler.report().skipped_steps) == (0, skips)
+    step(tf.constant([1.0, 2.0]))
+    assert weight.numpy() == -3
+
+
+def test_each_exchange_joins_only_its_own_passes_and_one_may_be_only_returned():
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    with strategy.scope():
+        first = tf.VariableAggregation.ONLY_FIRST_REPLICA
+        weights = [tf.Variable([0.0], aggregation=first) for _ in range(2)]
+
+    def replica_step(xs):
+        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+        for at, weight in enumerate(weights):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(weight * xs[at, replica])
+            gradient = tape.gradient(loss, weight)
+            weight.assign_sub(all_reduce(gradient))
+        return all_reduce(tf.square(gradient))
+
+    step = tfls.rewrite(lambda xs: strategy.run(replica_step, (xs,)), 8.0)
+    squares = step(tf.constant([[1.0, 1e38], [1.0, 2.0]]))
+    assert [[copy.numpy() for copy in one.values] for one in weights] == [[0, 0], [-3, -3]]
+    assert squares.values[0].numpy() == 5
+
+
+@pytest.mark.parametrize(
+    "exchange",
+    [nccl, tf.function(nccl), lambda gradient: tf.function(lambda g: nccl(g))(gradient)],
+    ids=["bare", "in one function", "in a function each"],
+)
+def test_a_collective_with_no_token_is_planned_and_checked_on_every_replica(exchange):
+    """NCCL's op runs only on GPUs, so this reads the plan."""
+    step, _ = first_replicas_result(lambda g: kept_alive(exchange(g)))
+    graph = tf.function(step).get_concrete_function(tf.zeros([2])).graph
+    analysis = Analysis(graph, Options())
+    guard = next(one for v, one in analysis.root.guards.items() if v.name == "weight")
+    assert len(guard.passes) == 2
+    guard.passes = guard.passes[:1]
+    with pytest.raises(tfls.RewriteError, match="still write weight"):
+        analysis.check()
+
+
+def kept_alive(total):
+    """TensorFlow prunes NCCL's op where nothing reads it, and its peers would wait for ever."""
+    tf.print(total)
+    return total

@@ -19,6 +19,7 @@ from tf_lossscale.graph_rewrite.decide.lineage import Lineage
 from tf_lossscale.graph_rewrite.decide.steps import settle_steps, shared_by_rounds
 from tf_lossscale.graph_rewrite.errors import refusal
 from tf_lossscale.graph_rewrite.find.regions import Region
+from tf_lossscale.graph_rewrite.view.exchanges import Exchanges
 from tf_lossscale.graph_rewrite.view.graph import Body, Library, Node, Value
 from tf_lossscale.graph_rewrite.view.masks import bits_of, union
 from tf_lossscale.graph_rewrite.view.variables import Variable, describe
@@ -69,7 +70,9 @@ class Analysis:
         self.strategy: tf.distribute.Strategy | None = next(
             (v.strategy for v in variables.values() if v.strategy), None
         )
-        self._nodes = list(self.library.nodes_within(filter(self._is_ours_to_read, body.nodes)))
+        outermost = list(filter(self._is_ours_to_read, body.nodes))
+        self._nodes = list(self.library.nodes_within(outermost))
+        self._exchanges = Exchanges(outermost, self.library)
         self.dataset_loop = refusals.dataset_with_a_pass(self.library, self.framing, self._nodes)
         if self.dataset_loop is not None and options.explicit:
             raise refusal(self.dataset_loop.traced, refusals.IN_A_DATASET)
@@ -92,7 +95,7 @@ class Analysis:
         return bool(self.scaled or self.root.guards)
 
     def _follow(self) -> None:
-        self.flow = Flow(self.framing.fill(self.root), self.library, self.framing)
+        self.flow = Flow(self.framing.fill(self.root), self.library, self.framing, self._exchanges)
         self.lineage = Lineage(self.flow, in_session=not self.root.body.graph.building_function)
         self.scaled = self._passes_to_scale()
 
@@ -138,7 +141,7 @@ class Analysis:
         exempt = {v for v in variables if self.options.zero or reasons[v] in written_anyway}
         weights = {v for v in variables if self.flow.bit(v) & self.lineage.weights}
         check_powers(self.root, self.library)
-        check_writes(self.root, self.library, self.framing, weights, exempt)
+        check_writes(self.root, self.library, self.framing, self._exchanges, weights, exempt)
 
     def reason(self, variable: Variable) -> Reason | None:
         """Why a skip treats a variable as it does; `None` if the step does not write it."""

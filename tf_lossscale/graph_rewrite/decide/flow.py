@@ -12,6 +12,7 @@ from tf_lossscale.graph_rewrite.decide.frames import Frame, Framing
 from tf_lossscale.graph_rewrite.find.regions import Region
 from tf_lossscale.graph_rewrite.find.walker import Walker
 from tf_lossscale.graph_rewrite.view import facts, op_kinds
+from tf_lossscale.graph_rewrite.view.exchanges import Exchanges
 from tf_lossscale.graph_rewrite.view.graph import Body, Edge, Library, Node, Value
 from tf_lossscale.graph_rewrite.view.masks import Bits, union
 from tf_lossscale.graph_rewrite.view.variables import Variable, bindings, bound
@@ -105,11 +106,14 @@ class Flow:
         feeding: The passes whose gradients a later pass depends on.
         uncontrolled: The ops that store or exchange a value where no guard can reach.
         half_sums: What each op adds up that sums over replicas or workers in float16.
+        exchanged: What all the replicas put into each exchange.
         runs_finished_steps: Whether the graph runs steps that were rewritten before it.
     """
 
-    def __init__(self, root: Frame, library: Library, framing: Framing) -> None:
-        self.library, self.framing = library, framing
+    def __init__(
+        self, root: Frame, library: Library, framing: Framing, exchanges: Exchanges
+    ) -> None:
+        self.library, self.framing, self.exchanges = library, framing, exchanges
         self.passes: Bits[Region] = Bits(root.spans)
         self.gradients: Bits[Value] = Bits(v for region in root.spans for v in region.results)
         scalars = [v for v in root.body.inputs if not v.handle and v.tensor.shape.rank == 0]
@@ -126,9 +130,14 @@ class Flow:
         self.forward = NOTHING
         self.drawing = self.feeding = 0
         self.runs_finished_steps = False
-        self._runs: dict[object, Effects] = {}
+        self.exchanged: dict[int, Sources] = {}
         arguments = [Sources(direct=self.things.bit.get(v, BATCH)) for v in root.body.inputs]
-        self.effects = self.run(root.body, root, root.variables, arguments)
+        before = None
+        # The first replica's result also holds what the walk comes to later.
+        while before != self.exchanged:
+            before = dict(self.exchanged)
+            self._runs: dict[object, Effects] = {}
+            self.effects = self.run(root.body, root, root.variables, arguments)
 
     def bit(self, variable: Variable) -> int:
         """A variable's bit in `Sources`."""
@@ -213,9 +222,13 @@ class _Run(Walker[Sources]):
             self._watch(self.effects.read)
         outputs = super().visit(node, inputs)
         if node in self._region_of:
-            return self._in_pass(self._region_of[node], node, merged(*inputs), outputs)
-        if node.backward and node.type in _FILLS and facts.is_zero(node.outputs[0]):
+            outputs = self._in_pass(self._region_of[node], node, merged(*inputs), outputs)
+        elif node.backward and node.type in _FILLS and facts.is_zero(node.outputs[0]):
             return [Sources(direct=ZERO_FILLED)]
+        if (exchange := self._flow.exchanges.of(node)) is not None:
+            exchanged = self._flow.exchanged
+            exchanged[exchange] = merged(exchanged.get(exchange, NOTHING), *outputs)
+            return [exchanged[exchange]] * len(outputs)
         return outputs
 
     def _in_pass(
@@ -274,7 +287,6 @@ class _Run(Walker[Sources]):
                 self._lose_control(node, sources)
         if written and node.outputs:
             sources = merged(sources, inputs[0])
-        # A strategy's collective writes a token, and its first input is what it exchanges.
         if op_kinds.is_collective(kind):
             self._lose_control(node, sources)
         if facts.sums_over_replicas(node) and any(v.dtype == tf.float16 for v in node.inputs):

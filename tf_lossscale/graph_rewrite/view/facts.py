@@ -66,6 +66,7 @@ def writes(node: Node, slot: int) -> bool:
     if kind in op_kinds.READS or kind in op_kinds.ALIASES or kind in op_kinds.SHAPE_ONLY:
         return False
     if node.inputs[slot].dtype == tf.resource:
-        return True
+        # A collective's token only puts it in order, and holds nothing.
+        return not op_kinds.STRATEGY_COLLECTIVES.match(kind)
     declared = node.op.op_def.input_arg if node.inputs[slot].handle else ()
     return slot < len(declared) and bool(declared[slot].is_ref)

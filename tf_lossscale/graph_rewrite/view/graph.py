@@ -240,6 +240,11 @@ class Library:
         assert caller.call is not None
         return self.body(caller, caller.call.functions[at])
 
+    def original(self, value: Value) -> Value:
+        """A tensor of a function's copy, which bears the function's name, as it is read here."""
+        body = self._bodies.get(getattr(value.tensor.graph, "name", ""))
+        return body.value_of(value.tensor) if body else value
+
     def nodes_within(self, nodes: Iterable[Node]) -> Iterator[Node]:
         """These nodes, and those of every function that they call, however deeply."""
         seen: set[str] = set()

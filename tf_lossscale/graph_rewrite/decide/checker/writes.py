@@ -10,6 +10,7 @@ from tf_lossscale.graph_rewrite.decide.frames import Frame, Framing
 from tf_lossscale.graph_rewrite.errors import unsafe_plan
 from tf_lossscale.graph_rewrite.find.regions import Region
 from tf_lossscale.graph_rewrite.view import facts, op_kinds
+from tf_lossscale.graph_rewrite.view.exchanges import Exchanges
 from tf_lossscale.graph_rewrite.view.graph import Body, Library, Node, Value
 from tf_lossscale.graph_rewrite.view.variables import Variable, bindings, bound
 
@@ -22,12 +23,16 @@ _CLEAN: Taint = frozenset()
 
 @dataclasses.dataclass
 class _Shared:
-    """What the walks through one plan share. `stored` is the taint of each step's variables."""
+    """What the walks through one plan share.
+
+    `stored` is the taint of each step's variables, and of each exchange between replicas.
+    """
 
     library: Library
     framing: Framing
+    exchanges: Exchanges
     weights: Collection[Variable]
-    stored: dict[tuple[Frame, Variable], Taint] = dataclasses.field(default_factory=dict)
+    stored: dict[tuple[Frame, Variable] | int, Taint] = dataclasses.field(default_factory=dict)
     walks: dict[object, _Walk] = dataclasses.field(default_factory=dict)
 
 
@@ -35,6 +40,7 @@ def check_writes(
     root: Frame,
     library: Library,
     framing: Framing,
+    exchanges: Exchanges,
     weights: Collection[Variable],
     exempt: Collection[Variable],
 ) -> None:
@@ -44,10 +50,11 @@ def check_writes(
         root: The plan.
         library: The functions that it calls.
         framing: Knows which of them were rewritten earlier.
+        exchanges: The collectives that meet.
         weights: The variables from which a forward pass starts afresh.
         exempt: The variables that a skipped step is meant to write.
     """
-    shared, stored = _Shared(library, framing, weights), None
+    shared, stored = _Shared(library, framing, exchanges, weights), None
     # A gradient may reach a weight through a slot that is written later in the graph.
     while stored != shared.stored:
         stored, shared.walks = dict(shared.stored), {}
@@ -108,6 +115,10 @@ class _Walk(Marking[Region | None]):
             inputs[slot] |= {self._given[node, slot]} if (node, slot) in self._given else _CLEAN
         if node.call is not None:
             outputs = self._call(node, inputs)
+        elif (exchange := self._shared.exchanges.of(node)) is not None:
+            stored = self._shared.stored
+            stored[exchange] = stored.get(exchange, _CLEAN).union(*inputs)
+            outputs = [stored[exchange]] * len(node.outputs)
         elif node.backward or any(inputs) or (node.inputs and node.inputs[0] in self._behind):
             taint = _CLEAN if node.type in op_kinds.SHAPE_ONLY else _CLEAN.union(*inputs)
             outputs = inputs if node.type == "IdentityN" else [taint] * len(node.outputs)
