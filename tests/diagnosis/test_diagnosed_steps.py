@@ -372,3 +372,31 @@ def test_bfloat16_has_the_range_of_float32():
     diagnosis = tfls.diagnose(step, tf.fill([2], tf.constant(2.0**-20, tf.bfloat16)))
     lowest, highest = diagnosis.scale_range
     assert diagnosis.findings == [] and 2.0**-115 < lowest <= 2.0**-106 and highest == 2.0**127
+
+
+@pytest.mark.parametrize("way", ["plain", "rewritten", "called", "tf.gradients"])
+def test_a_loss_that_overflows_is_found_though_the_step_does_not_return_it(way):
+    weight = tf.Variable(300.0)
+
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.square(tf.cast(weight, tf.float16))
+        grads = tf.gradients(loss, [weight]) if way == "tf.gradients" else None
+        weight.assign_sub((grads or tape.gradient(loss, [weight]))[0])
+
+    inner = tf.function(step)
+    steps = {"rewritten": tfls.rewrite(step, 8), "called": lambda: inner()}
+    findings = tfls.diagnose(steps.get(way, step)).findings
+    assert [(one.kind, one.op_type) for one in findings] == [("overflow", "Square")]
+
+
+def test_a_loss_that_overflows_only_once_it_is_scaled_does_no_harm():
+    keras, weight = keras_of(2), tf.Variable(10.0)
+    optimizer = keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(), False, 1024)
+
+    def step():
+        with tf.GradientTape() as tape:
+            scaled = optimizer.get_scaled_loss(tf.square(tf.cast(weight, tf.float16)))
+        return optimizer.get_unscaled_gradients(tape.gradient(scaled, [weight]))
+
+    assert not tfls.diagnose(step).findings

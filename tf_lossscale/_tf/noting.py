@@ -17,6 +17,7 @@ from tensorflow.python.eager.polymorphic_function import tracing_compilation
 
 from tf_lossscale._tf import patches
 from tf_lossscale._tf.patching import Call
+from tf_lossscale._tf.tapes import note_targets
 
 #: The files in which Keras 3, Keras 2 and its TensorFlow 1 mode define `Layer.__call__`.
 KERAS_LAYER = re.compile(r"keras/src/(layers/layer|engine/base_layer(_v1)?)\.py$")
@@ -105,6 +106,7 @@ def noting() -> Iterator[Noted]:
 
     A `tf.function` that reuses an earlier trace is traced once more, for the notes alone.
     """
+    note_targets()
     noted = Noted()
     retraced: set[tf.Graph] = set()
 

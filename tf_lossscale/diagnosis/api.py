@@ -53,7 +53,6 @@ def diagnose(step: Step, /, *args: object, **kwargs: object) -> Diagnosis:
     ...     with tf.GradientTape() as tape:
     ...         loss = tf.square(tf.cast(weight, tf.float16))
     ...     weight.assign_sub(tape.gradient(loss, weight))
-    ...     return loss
     >>> finding = tfls.diagnose(step).findings[0]
     >>> finding.kind, finding.op
     ('overflow', 'Square')

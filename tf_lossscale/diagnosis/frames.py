@@ -140,7 +140,11 @@ class Site:
 
 
 class Frame:
-    """One graph, as reached by one chain of calls."""
+    """One graph, as reached by one chain of calls.
+
+    Attributes:
+        losses: What its backward passes differentiate, before any scale of the graph's own.
+    """
 
     def __init__(
         self,
@@ -160,16 +164,17 @@ class Frame:
         sources = {value.node for value in given}
         for node in sources:
             self.sites[node].sources = []
-        last_ops = [node for node in body.live if body.live.isdisjoint(node.successors())]
-        needed = reach(
-            [*last_ops, *(value.node for value in (*body.inputs, *body.outputs))],
-            lambda node: () if node in sources else node.predecessors(),
-        )
-        self.running = [site for node, site in self.sites.items() if node in needed]
         self.results: list[Value | Tap] = list(body.outputs)
+        self.losses: set[Value] = set()
         # The backward half of a function is part of its caller's pass.
         for tap in () if self.is_backward else self._taps():
             self._attach(tap)
+        last_ops = [node for node in body.live if body.live.isdisjoint(node.successors())]
+        needed = reach(
+            [*last_ops, *(value.node for value in (*body.inputs, *body.outputs, *self.losses))],
+            lambda node: () if node in sources else node.predecessors(),
+        )
+        self.running = [site for node, site in self.sites.items() if node in needed]
         last: dict[Value | Tap, Site] = {}
         for site in self.running:
             last.update(dict.fromkeys([*site.node.outputs, *site.taps, *site.sources], site))
@@ -221,6 +226,9 @@ class Frame:
         makers += [node.inputs[0].node for node in makers if node.type == "Cast"]
         nodes = dict.fromkeys([*makers, *region.nodes])
         scales = [(n, slot) for n in nodes if (slot := self._scale_input(n, gradients)) is not None]
+        products = [self.forward_ops[node] for node, _ in scales if node in self.forward_ops]
+        unscaled = [node.inputs[0] for node in products if node.type == "Mul"]
+        self.losses.update(unscaled or region.losses)
         own = Pass(scales_itself=bool(scales))
         for node, slot in scales:
             yield Tap(Role.SCALE, node.inputs[slot], own, [(node, slot)])

@@ -87,7 +87,7 @@ class Interpreter(abc.ABC, Generic[Item]):
         """What a tap's readers get."""
 
     def used(self, item: Item) -> None:
-        """Hears of each value that the step returns or stores."""
+        """Hears of each value that the step returns, stores or differentiates."""
 
     def branched(self, site: Site, item: Item) -> None:
         """Hears of each value that the step branches on."""
@@ -133,6 +133,9 @@ class Interpreter(abc.ABC, Generic[Item]):
                 else:
                     known.update(zip(node.outputs, self._run_site(site, inputs), strict=True))
                 del inputs
+            for loss in (known[value] for value in node.outputs if value in frame.losses):
+                if not (loss is _DEAD or isinstance(loss, Missing)):
+                    self.used(loss)
             for tap in site.taps:
                 known[tap] = self._tapped(site, tap, known[tap.value])
             for source in site.last_reader_of:

@@ -32,7 +32,7 @@ _NUDGE = 4 / 3
 
 @dataclasses.dataclass(frozen=True)
 class Harm:
-    """A fault reached a result: a gradient, or else something that is returned or stored."""
+    """A fault reached a result: a gradient, or else a loss or what is returned or stored."""
 
     fault: Fault
     gradient: Gradient | None
