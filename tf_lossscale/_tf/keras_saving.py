@@ -21,7 +21,7 @@ from tf_lossscale._tf.callers import model_being_loaded
 from tf_lossscale._tf.checkpoint_extras import also_in_exports
 from tf_lossscale._types import Model
 
-_H5_PREFIX = "tf_lossscale/"
+_H5_PREFIX, _H5_MODEL_PREFIX = "tf_lossscale/", "tf_lossscale_model/"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +50,28 @@ class Group:
         group = self.store.make(self.path)
         for key, value in values.items():
             group[key] = np.asarray(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Attributes:
+    """A place among the attributes of a group in an `.h5` file, which Keras passes over."""
+
+    group: Any
+    prefix: str
+
+    def child(self, name: str) -> Attributes:
+        """A place below this one."""
+        return Attributes(self.group, f"{self.prefix}{name}/")
+
+    def read(self) -> dict[str, np.ndarray]:
+        """The values here, if there are any."""
+        ours = (key for key in self.group.attrs if key.startswith(self.prefix))
+        return {key.removeprefix(self.prefix): np.asarray(self.group.attrs[key]) for key in ours}
+
+    def write(self, values: Mapping[str, Any]) -> None:
+        """Adds values."""
+        for key, value in values.items():
+            self.group.attrs[self.prefix + key] = np.asarray(value)
 
 
 #: Saves or loads an object with its children, as Keras does.
@@ -160,19 +182,34 @@ def visit_h5_optimizers(
     def save(function: Any, _: Any, args: Any, kwargs: Any) -> None:
         function(*args, **kwargs)
         file, optimizer = inspect.signature(function).bind(*args, **kwargs).args
-        for name, value in values_of(optimizer).items():
-            file.attrs[_H5_PREFIX + name] = np.asarray(value)
+        Attributes(file, _H5_PREFIX).write(values_of(optimizer))
 
     def load(function: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        attributes = _first_argument(args, kwargs, "hdf5_group").attrs
-        ours = [key for key in attributes if key.startswith(_H5_PREFIX)]
-        if ours:
-            values = {key.removeprefix(_H5_PREFIX): np.asarray(attributes[key]) for key in ours}
+        if values := Attributes(_first_argument(args, kwargs, "hdf5_group"), _H5_PREFIX).read():
             receive(model_being_loaded().optimizer, values)
         return function(*args, **kwargs)
 
     patches.OLDER_FORMATS.wrap("save_optimizer_weights_to_hdf5_group", save)
     patches.OLDER_FORMATS.wrap("load_optimizer_weights_from_hdf5_group", load)
+
+
+def visit_h5_weights(
+    saved: Callable[[Model, Attributes], None], loaded: Callable[[Model, Attributes], None]
+) -> None:
+    """Has these called once Keras has saved or loaded a model's weights in an `.h5` file."""
+
+    def then(visit: Callable[[Model, Attributes], None]) -> Callable[..., None]:
+        def wrapper(function: Any, _: Any, args: Any, kwargs: Any) -> None:
+            function(*args, **kwargs)
+            group, model, *_ = inspect.signature(function).bind(*args, **kwargs).args
+            visit(model, Attributes(group, _H5_MODEL_PREFIX))
+
+        return wrapper
+
+    for wrap in (patches.H5_WEIGHTS_2.wrap, patches.H5_WEIGHTS_3.wrap):
+        wrap("save_weights_to_hdf5_group", then(saved))
+        wrap("load_weights_from_hdf5_group", then(loaded))
+        wrap("load_weights_from_hdf5_group_by_name", then(loaded))
 
 
 def _first_argument(args: Any, kwargs: Any, name: str) -> Any:

@@ -9,6 +9,7 @@ from tf_lossscale._tf.patching import FrameRead, Patch, StackRead
 _CHECKPOINT = "tensorflow.python.checkpoint"
 _EAGER = "tensorflow.python.eager"
 _FUNCTIONS = "tensorflow.python.eager.polymorphic_function"
+_H5_FORMAT_3 = "keras3.src.legacy.saving.legacy_h5_format"
 _OLDER_FORMATS = "keras2.src.saving.legacy"
 _WRAPPERS_2 = "keras2.src.mixed_precision.loss_scale_optimizer"
 
@@ -49,6 +50,24 @@ OLDER_FORMATS = Patch(
     when="From the import on",
     why="Keras 2's `.h5` files and SavedModels hold the scaler, and give the slots back.",
 )
+H5_WEIGHTS_2 = Patch(
+    (
+        f"{_OLDER_FORMATS}.hdf5_format:save_weights_to_hdf5_group",
+        f"{_OLDER_FORMATS}.hdf5_format:load_weights_from_hdf5_group",
+        f"{_OLDER_FORMATS}.hdf5_format:load_weights_from_hdf5_group_by_name",
+    ),
+    when="From the import on",
+    why="Keras 2's `.h5` files hold the scalers in a model's own attributes.",
+)
+H5_WEIGHTS_3 = Patch(
+    (
+        f"{_H5_FORMAT_3}:save_weights_to_hdf5_group",
+        f"{_H5_FORMAT_3}:load_weights_from_hdf5_group",
+        f"{_H5_FORMAT_3}:load_weights_from_hdf5_group_by_name",
+    ),
+    when="From the import on",
+    why="Keras 3's `.h5` files hold the scalers in a model's own attributes.",
+)
 
 # For the whole process, once a feature is used.
 
@@ -64,8 +83,8 @@ TRACED_FUNCTIONS = Patch(
 )
 TAPE_TARGETS = Patch(
     (f"{_EAGER}.imperative_grad:imperative_grad",),
-    when="From the first rewrite on",
-    why="Notes which tensor a tape differentiates, so that the rewrite can check that loss.",
+    when="From the first rewrite or `diagnose` on",
+    why="Notes which tensor a tape differentiates, so that they can check that loss.",
 )
 NEW_TAPES = Patch(
     (f"{_EAGER}.tape:push_new_tape",),

@@ -57,6 +57,27 @@ def test_keras_2_keeps_the_state_in_a_legacy_h5_file(tmp_path):
     assert state(kit.keras.models.load_model(path)) == state(model)
 
 
+@pytest.mark.parametrize("by_name", [False, True])
+@pytest.mark.parametrize("method", ["save", "save_weights"])
+def test_a_legacy_h5_file_keeps_a_models_own_scaler(kit, tmp_path, method, by_name):
+    if (kit.version, method) == (3, "save_weights"):
+        pytest.skip("Keras 3 writes this format only for a whole model.")
+    keras, path = kit.keras, str(tmp_path / "model.h5")
+    layers = [[keras.Input([2]), keras.layers.Dense(1, name="only")] for _ in range(3)]
+    model, loaded, bare = map(keras.Sequential, layers)
+    model.scaler, loaded.scaler = tfls.LossScaler(RULE), tfls.LossScaler(RULE)
+    for value in (1.0, float("inf"), 2.0):
+        model.scaler.update(model.scaler.unscale([tf.constant(value)])[1])
+    getattr(model, method)(path)
+    for one in (loaded, bare):
+        one.load_weights(path, by_name=by_name)
+    assert loaded.scaler.report().skipped_steps == 1
+    assert bits(loaded.scaler.variables) == bits(model.scaler.variables)
+    getattr(bare, method)(path)
+    loaded.load_weights(path, by_name=by_name)
+    assert bits(loaded.scaler.variables) == bits(model.scaler.variables)
+
+
 def test_weights_set_behind_the_optimizers_back_are_not_undone_by_a_skip(kit):
     model = trained(kit)
     model.set_weights([value + 100 for value in model.get_weights()])

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tf_lossscale._tf import keras_saving
-from tf_lossscale._tf.keras_saving import Group, Walk
+from tf_lossscale._tf.keras_saving import Attributes, Group, Walk
 from tf_lossscale._types import KerasOptimizer, Model
 from tf_lossscale.adapters.files import entries, loading, slots
 from tf_lossscale.adapters.files.visits import visitor_of
@@ -61,14 +61,14 @@ def _scalers_in_attributes(layer: Any) -> dict[str, LossScaler]:
     return found
 
 
-def _save_scalers(saveable: Any, group: Group | _Branch) -> None:
+def _save_scalers(saveable: Any, group: Group | Attributes | _Branch) -> None:
     for name, scaler in _scalers_in_attributes(saveable).items():
         group.child(name).write(entries.scaler_entries(scaler))
     if carrying.is_optimizer(saveable) and (values := carrying.values_of(saveable)):
         group.child(_CARRIED).write({key.replace("/", "."): one for key, one in values.items()})
 
 
-def _load_scalers(saveable: Any, group: Group | _Branch) -> None:
+def _load_scalers(saveable: Any, group: Group | Attributes | _Branch) -> None:
     for name, scaler in _scalers_in_attributes(saveable).items():
         scaler.state.load(entries.scaler_values(group.child(name).read()))
     if carrying.is_optimizer(saveable) and (values := group.child(_CARRIED).read()):
@@ -136,6 +136,7 @@ def _has_note(optimizer: KerasOptimizer) -> bool:
 keras_saving.visit_files(_save, _load)
 keras_saving.visit_state_trees(_add_to_tree, _take_from_tree)
 keras_saving.visit_h5_optimizers(carrying.values_of, carrying.receive)
+keras_saving.visit_h5_weights(_save_scalers, _load_scalers)
 keras_saving.visit_older_formats(
     _optimizer_config,
     _has_note,
