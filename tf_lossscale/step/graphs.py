@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 import tensorflow as tf
 
-from tf_lossscale._tf.functions import callees, function_definition, functions_in, is_function
+from tf_lossscale._tf.calls import call_of
+from tf_lossscale._tf.functions import callees, function_definition, is_function
 from tf_lossscale._tf.traces import kept_on
-
-_CALLS = ("PartitionedCall", "If", "Case", "While")
 
 
 def ancestors(
@@ -43,19 +42,6 @@ def descendants(
     return found
 
 
-def functions_of(op: tf.Operation) -> list[str]:
-    """The functions of a call, of a branch, or of a loop: its body and then its condition."""
-    if not op.type.endswith(_CALLS):
-        return []
-    attributes = sorted(op.node_def.attr.items())
-    return [function.name for _, value in attributes for function in functions_in(value)]
-
-
-def arguments_of(op: tf.Operation) -> list[tf.Tensor]:
-    """The inputs that an op hands to its functions."""
-    return list(op.inputs)[op.type.endswith(("If", "Case")) :]
-
-
 def is_or_calls(op: tf.Operation, scope: str) -> bool:
     """Whether an op is in this name scope, or leads to a function with one that is."""
 
@@ -69,5 +55,6 @@ def is_or_calls(op: tf.Operation, scope: str) -> bool:
 
         return kept_on(op.graph, (function, scope), search)
 
-    known = (name for name in functions_of(op) if is_function(op.graph, name))
+    call = call_of(op, op.type)
+    known = (name for name in (call.functions if call else ()) if is_function(op.graph, name))
     return scope in op.name or any(map(holds, known))

@@ -14,6 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_lossscale._tf.calls import call_of
 from tf_lossscale._tf.contexts import adding_ops
 from tf_lossscale._tf.control_flow import beside
 from tf_lossscale._tf.functions import add_function, copy_function_graph, functions_in
@@ -24,9 +25,7 @@ from tf_lossscale._tf.writes import variable_behind, written_by
 from tf_lossscale.step import finite
 from tf_lossscale.step.graphs import (
     ancestors,
-    arguments_of,
     descendants,
-    functions_of,
     is_or_calls,
 )
 from tf_lossscale.step.replicas import copies_of
@@ -123,8 +122,8 @@ def _is_shared(op: tf.Operation) -> bool:
 
 def _filter(writes: Iterable[tf.Operation], state: Collection[Any]) -> None:
     for op in writes:
-        if functions_of(op):
-            _filter_inside(op, [one.ref() in state for one in arguments_of(op)])
+        if call := call_of(op, op.type):
+            _filter_inside(op, [one.ref() in state for one in op.inputs[call.first_argument :]])
         elif _can_spoil(op):
             with beside(op), tf.name_scope(_FILTER_SCOPE):
                 operand = op.inputs[-1]

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_lossscale._tf.calls import call_of
 from tf_lossscale._tf.functions import traced_function_graph
 from tf_lossscale._tf.tapes import on_backward_pass, tape_is_recording
 from tf_lossscale._tf.traces import around_calls, kept_on, on_traced_function
-from tf_lossscale.step.graphs import arguments_of, functions_of, is_or_calls
+from tf_lossscale.step.graphs import is_or_calls
 from tf_lossscale.step.seeds import SCALED_SCOPE, UNSCALED_SCOPE
 
 _SCALED = "_tfls_scaled"
@@ -48,7 +49,7 @@ def _sources(tensors: Iterable[tf.Tensor]) -> _Sources:
             parameters.append(tensor)
         elif SCALED_SCOPE in op.name:
             return _Sources(True, [])
-        elif functions_of(op) and UNSCALED_SCOPE not in op.name:
+        elif call_of(op, op.type) and UNSCALED_SCOPE not in op.name:
             scaled, arguments = _through_call(op, tensor.value_index)
             if scaled:
                 return _Sources(True, [])
@@ -59,15 +60,17 @@ def _sources(tensors: Iterable[tf.Tensor]) -> _Sources:
 
 
 def _bodies(call: tf.Operation) -> list[Any]:
-    names = functions_of(call)[: 1 if call.type.endswith("While") else None]
-    graph = call.graph
+    how, graph = call_of(call, call.type), call.graph
+    names = how.bodies if how else ()
     return [kept_on(graph, name, lambda n=name: traced_function_graph(graph, n)) for name in names]  # type: ignore[misc]
 
 
 def _as_arguments(call: tf.Operation, body: Any, parameters: list[tf.Tensor]) -> list[tf.Tensor]:
     """What a call passes for these parameters. A loop also passes its body's last results."""
-    wanted, found = set(map(id, parameters)), []
-    for at, (parameter, argument) in enumerate(zip(body.inputs, arguments_of(call), strict=False)):
+    how = call_of(call, call.type)
+    assert how is not None
+    wanted, found, arguments = set(map(id, parameters)), [], call.inputs[how.first_argument :]
+    for at, (parameter, argument) in enumerate(zip(body.inputs, arguments, strict=False)):
         if id(parameter) in wanted:
             found += [argument, call.outputs[at]] if call.type.endswith("While") else [argument]
     return found

@@ -19,9 +19,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 import tensorflow as tf
 
+from tf_lossscale._tf.calls import call_of
 from tf_lossscale._tf.control_flow import in_v1_control_flow
 from tf_lossscale._tf.ops import add_control_inputs, is_stateful, set_input, waiters
-from tf_lossscale.step.graphs import descendants, functions_of
+from tf_lossscale.step.graphs import descendants
 
 # The gradients in flight hold one part in so many of all values, unless one alone has more.
 _PARTS = 8
@@ -89,7 +90,7 @@ def _own_writes(starts: Sequence[tf.Operation]) -> dict[tf.Operation, list[tf.Op
 
 def _is_local(op: tf.Operation) -> bool:
     """Whether an op surely ends by itself. Workers that took turns at exchanges could deadlock."""
-    if functions_of(op) or in_v1_control_flow(op) or not _is_stock(op.type):
+    if call_of(op, op.type) or in_v1_control_flow(op) or not _is_stock(op.type):
         return False
     return not is_stateful(op) or op.type.startswith("Resource") or op.type.endswith("VariableOp")
 

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_lossscale._tf.calls import call_of
 from tf_lossscale._tf.contexts import in_xla_context
 from tf_lossscale._tf.ops import set_input
 from tf_lossscale._tf.strategies import local_replica, users_thread
@@ -41,7 +42,7 @@ from tf_lossscale.rules import Identity
 from tf_lossscale.scaler import LossScaler
 from tf_lossscale.step import scaled_twice
 from tf_lossscale.step.flight import Tally
-from tf_lossscale.step.graphs import ancestors, descendants, functions_of
+from tf_lossscale.step.graphs import ancestors, descendants
 from tf_lossscale.step.replicas import copies_of
 from tf_lossscale.step.skipping import measured_by, values_of
 
@@ -62,7 +63,7 @@ def _supersede(grads: Nest[Gradient]) -> None:
 
 
 def _may_lose_nan(op: tf.Operation) -> bool:
-    return (op.type in _CLIPPING or bool(functions_of(op))) and "tfls_" not in op.name
+    return (op.type in _CLIPPING or bool(call_of(op, op.type))) and "tfls_" not in op.name
 
 
 class _Spender(NamedTuple):
