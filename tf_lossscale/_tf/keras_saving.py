@@ -19,7 +19,7 @@ import numpy as np
 from tf_lossscale._tf import patches
 from tf_lossscale._tf.callers import model_being_loaded
 from tf_lossscale._tf.checkpoint_extras import also_in_exports
-from tf_lossscale._types import Model
+from tf_lossscale._types import Layer, Model
 
 _H5_PREFIX, _H5_MODEL_PREFIX = "tf_lossscale/", "tf_lossscale_model/"
 
@@ -194,22 +194,35 @@ def visit_h5_optimizers(
 
 
 def visit_h5_weights(
-    saved: Callable[[Model, Attributes], None], loaded: Callable[[Model, Attributes], None]
+    saved: Callable[[Layer, Attributes], None], loaded: Callable[[Layer, Attributes], None]
 ) -> None:
-    """Has these called once Keras has saved or loaded a model's weights in an `.h5` file."""
+    """Has these called once Keras has saved or loaded a model's weights in an `.h5` file.
 
-    def then(visit: Callable[[Model, Attributes], None]) -> Callable[..., None]:
+    They get the model, and each of Keras 3's layers, whose weights leave out a `tf.Module`'s. A
+    layer has a place for each of the two ways to load: by position and by name.
+    """
+
+    def then(visit: Callable[[Layer, Attributes], None], *ways: str) -> Callable[..., None]:
         def wrapper(function: Any, _: Any, args: Any, kwargs: Any) -> None:
             function(*args, **kwargs)
             group, model, *_ = inspect.signature(function).bind(*args, **kwargs).args
-            visit(model, Attributes(group, _H5_MODEL_PREFIX))
+            place = Attributes(group, _H5_MODEL_PREFIX)
+            visit(model, place)
+            is_keras_3 = hasattr(model, "stateless_call")
+            layers = model._flatten_layers(include_self=False) if is_keras_3 else []
+            # A model may be built with an input layer one time, and without the next.
+            layers = [one for one in layers if type(one).__name__ != "InputLayer"]
+            for position, layer in enumerate(layers):
+                keys = {"position": str(position), "name": layer.name}
+                for way in ways:
+                    visit(layer, place.child(way).child(keys[way]))
 
         return wrapper
 
     for wrap in (patches.H5_WEIGHTS_2.wrap, patches.H5_WEIGHTS_3.wrap):
-        wrap("save_weights_to_hdf5_group", then(saved))
-        wrap("load_weights_from_hdf5_group", then(loaded))
-        wrap("load_weights_from_hdf5_group_by_name", then(loaded))
+        wrap("save_weights_to_hdf5_group", then(saved, "position", "name"))
+        wrap("load_weights_from_hdf5_group", then(loaded, "position"))
+        wrap("load_weights_from_hdf5_group_by_name", then(loaded, "name"))
 
 
 def _first_argument(args: Any, kwargs: Any, name: str) -> Any:

@@ -66,7 +66,7 @@ H5_WEIGHTS_3 = Patch(
         f"{_H5_FORMAT_3}:load_weights_from_hdf5_group_by_name",
     ),
     when="From the import on",
-    why="Keras 3's `.h5` files hold the scalers in a model's own attributes.",
+    why="Keras 3's `.h5` files hold the scalers in a model's and its layers' attributes.",
 )
 
 # For the whole process, once a feature is used.

@@ -78,6 +78,18 @@ def test_a_legacy_h5_file_keeps_a_models_own_scaler(kit, tmp_path, method, by_na
     assert bits(loaded.scaler.variables) == bits(model.scaler.variables)
 
 
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_legacy_h5_file_keeps_a_layers_scaler(kit, tmp_path, by_name):
+    keras, path = kit.keras, str(tmp_path / "model.h5")
+    saved, loaded = (keras.layers.Dense(1, name=name) for name in ("a", "a" if by_name else "b"))
+    saved.scaler, loaded.scaler = tfls.LossScaler(RULE), tfls.LossScaler(RULE)
+    saved.scaler.update(saved.scaler.unscale([tf.constant(float("inf"))])[1])
+    keras.Sequential([keras.Input([2]), saved]).save(path)
+    keras.Sequential([keras.Input([2]), loaded]).load_weights(path, by_name=by_name)
+    assert loaded.scaler.report().skipped_steps == 1
+    assert bits(loaded.scaler.variables) == bits(saved.scaler.variables)
+
+
 def test_weights_set_behind_the_optimizers_back_are_not_undone_by_a_skip(kit):
     model = trained(kit)
     model.set_weights([value + 100 for value in model.get_weights()])
