@@ -136,8 +136,15 @@ class Maker:
                 lambda: tf.keras.optimizers.SGD(0.1, global_clipnorm=1.0),
             ]
         )()
-        slots = optimizer.variables
-        self.run.model(weights, slots if callable(slots) else lambda: optimizer.variables)
+
+        def slots():
+            if not isinstance(optimizer, tf.compat.v1.train.Optimizer):
+                return optimizer.variables
+            # Its `variables()` sorts by names that hold a counter, so "w_1000" precedes "w_999".
+            names = optimizer.get_slot_names()
+            return [optimizer.get_slot(weight, name) for name in names for weight in weights]
+
+        self.run.model(weights, slots)
 
         def train(x, gain, rate):
             with tf.GradientTape() as tape:
