@@ -12,6 +12,12 @@ from tensorflow.python.ops import control_flow_ops, control_flow_util
 from tensorflow.python.saved_model import save_context
 
 
+def is_eager() -> bool:
+    """`tf.executing_eagerly()` in one Python call, for code that runs around every step."""
+    context = eager_context._context
+    return bool(tf.executing_eagerly() if context is None else context._thread_local_data.is_eager)
+
+
 def in_xla_context() -> bool:
     """Whether ops made now will be compiled by XLA."""
     if tf.executing_eagerly():

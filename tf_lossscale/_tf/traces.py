@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from tf_lossscale._tf import patches
-from tf_lossscale._tf.contexts import adding_ops, in_xla_context
+from tf_lossscale._tf.contexts import adding_ops, in_xla_context, is_eager
 
 T = TypeVar("T")
 #: Takes a call of a traced function that is yet to be made, makes it, and returns its results.
@@ -93,7 +93,7 @@ class _Accompanied:
         self.inherited: list[Companion] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not tf.executing_eagerly():
+        if not is_eager():
             for companion in reversed(self.inherited):
                 accompany(companion)
         call: Callable[[], Any] = partial(self._method, self._function(), *args, **kwargs)

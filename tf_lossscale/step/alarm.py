@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
+from tf_lossscale._tf.contexts import is_eager
 from tf_lossscale._tf.sessions import before_fetching, running_session
 from tf_lossscale._tf.traces import accompany, kept_on
 from tf_lossscale._tf.writes import written_by
@@ -135,7 +136,7 @@ class Alarm:
 
     def _around_call(self, call: Callable[[], Any]) -> Any:
         results = call()
-        if tf.executing_eagerly():
+        if is_eager():
             self._count()
         return results
 

@@ -17,6 +17,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_lossscale._tf.contexts import is_eager
 from tf_lossscale._tf.control_flow import in_v1_control_flow
 from tf_lossscale._tf.strategies import local_replica, users_thread
 from tf_lossscale._tf.tapes import tape_is_recording
@@ -173,7 +174,7 @@ class Flights:
 
     def on_updating(self, call: Callable[[], Any] = lambda: None) -> Any:
         """Makes an update, or any other change of the scale. So does each call of its function."""
-        if not tf.executing_eagerly():
+        if not is_eager():
             # A step that ends with its function leaves nothing to note of its scaling.
             accompany(self.on_updating, instead_of=self._around_scaling)
             self.here.end()
