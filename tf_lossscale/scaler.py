@@ -253,7 +253,7 @@ class LossScaler(tf.Module):
         prepare: Callable[[], None] = lambda: None,
         update: bool = True,
         protect: Listing = (),
-        slots: Callable[[], Sequence[Variable]] = list,
+        slots: Callable[[], Sequence[Variable]] = lambda: (),
     ) -> tf.Tensor:
         """`apply` for an update rule of your own, and the base of every optimizer wrapper.
 

@@ -2,7 +2,7 @@
 
 `python released_files.py RELEASE NAME...` writes those runs under `released/RELEASE`, with the
 installed version. Each run is saved half-way, beside the values that it had then and the way it
-went on.
+went on. Write those of Keras 2 on TensorFlow 2.15, which cannot open a later Keras's models.
 """
 
 import functools

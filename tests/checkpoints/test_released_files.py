@@ -60,5 +60,5 @@ def test_a_trace_is_read_replayed_and_continued(release, tmp_path):
     assert trace.step.tolist() == list(range(1, 25))
     assert trace.step[trace.held].tolist() == [12]
     assert trace.step[~trace.measured].tolist() == [6, 7, 12, 15, 21]
-    assert trace.amax[0] == {"0.1.0": 3.58203125, "49b2aed": 3.58398438}[release]
+    assert trace.amax[0] == (3.58203125 if release == "0.1.0" else 3.58398438)
     assert replay(RULE, trace).scale.tolist() == trace.scale.tolist()
