@@ -23,6 +23,7 @@ INSIDES = (
     "tests/house/test_patches.py",
     "tests/precision/test_autocast_keras.py",
     "tests/step/test_alarm.py",
+    "tests/step/test_packed_state.py",
     "tests/v1/test_automatic_scaler.py",
 )
 #: What 2.15 runs in full, even where it has passed on the newest.

@@ -232,3 +232,33 @@ def test_steps_that_only_count_leave_what_the_rule_would(rule):
         at = int(random.random() < 0.1)
         assert steps[at](tf.constant(amax)) == eager.update(stats_of(amax), [weights[at]])
         assert bits(traced) == bits(eager)
+
+
+def test_asynchronous_checkpoint_has_each_field_as_it_was_at_the_call(tmp_path):
+    scaler, fresh = used(), tfls.LossScaler()
+    checkpoint = tf.train.Checkpoint(scaler=scaler)
+    options = tf.train.CheckpointOptions(enable_async=True)
+    for _ in range(2):
+        before, path = bits(scaler), checkpoint.save(str(tmp_path / "state"), options)
+        scaler.update(stats_of(1.0))
+        checkpoint.sync()
+        tf.train.Checkpoint(scaler=fresh).restore(path)
+        assert bits(fresh) == before
+
+
+@pytest.mark.parametrize("rewritten", [False, True])
+def test_skips_are_counted_though_protect_lists_the_fields(rewritten):
+    module, optimizer = tf.Module(), tf.compat.v1.train.GradientDescentOptimizer(1.0)
+    weight, module.scaler = tf.Variable(0.0), tfls.LossScaler()
+
+    def plain(x):
+        optimizer.minimize(lambda: weight * x, var_list=[weight])
+
+    def scaled(x):
+        module.scaler.minimize(optimizer, lambda: weight * x, [weight], protect=module)
+
+    step = tfls.rewrite(plain, module.scaler, protect=module) if rewritten else tf.function(scaled)
+    for x in 1.0, 1e38, 1.0:
+        step(tf.constant(x))
+    report = module.scaler.report()
+    assert (report.steps, report.skipped_steps, report.scale, float(weight)) == (3, 1, 2**14, -2)
