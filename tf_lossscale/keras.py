@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from tf_lossscale._tf.checkpoints import NestsInCheckpoint
-from tf_lossscale._tf.optimizers import trained_variables
+from tf_lossscale._tf.optimizers import as_keras_variable, trained_variables
 from tf_lossscale._types import Gradient, Variable
 from tf_lossscale.adapters import keras_model
 from tf_lossscale.adapters.keras_wrapper import KerasWrapper
@@ -60,17 +60,11 @@ class LossScaleOptimizer(KerasWrapper, NestsInCheckpoint, keras.optimizers.LossS
     def variables(self) -> list[Variable]:
         """The inner optimizer's variables, then the scaler's."""
         if not hasattr(self, "_tfls_variables"):
-            # Keras adopts a tf.Variable that it is given, so these are views and not copies.
-            with tf.init_scope():
-                self._tfls_variables = [
-                    keras.Variable(
-                        variable,
-                        dtype=variable.dtype.name,
-                        trainable=False,
-                        name=f"{self.scaler.state.name}_{name.replace('/', '_')}",
-                    )
-                    for name, variable in self.scaler.state.by_name.items()
-                ]
+            state = self.scaler.state
+            self._tfls_variables = [
+                as_keras_variable(keras, variable, f"{state.name}_{name.replace('/', '_')}")
+                for name, variable in state.by_name.items()
+            ]
         return [*self.inner_optimizer.variables, *self._tfls_variables]
 
     @property

@@ -131,7 +131,8 @@ def test_copy_has_vectors_of_its_own(clone):
 
 @pytest.mark.parametrize("version", KERAS_VERSIONS)
 def test_wrappers_variables_are_the_fields_and_no_copies(version):
-    wrapper = adapter_of(version).LossScaleOptimizer(keras_of(version).optimizers.SGD())
+    inner = keras_of(version).optimizers.SGD()
+    wrapper = adapter_of(version).LossScaleOptimizer(inner)
     steps = wrapper.variables[-1]
     wrapper.scaler.update(stats_of(1.0))
     steps.assign(steps + 6)

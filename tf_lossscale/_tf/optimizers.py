@@ -69,3 +69,11 @@ def own_aggregation(optimizer: Any) -> Callable[[Any], Any] | None:
     if all(str(getattr(one, "__module__", "")).startswith(KERAS_MODULES) for one in parts):
         return None
     return lambda pairs: functools.reduce(lambda so_far, stage: stage(so_far), stages, pairs)
+
+
+def as_keras_variable(keras: Any, variable: tf.Variable, name: str) -> Any:
+    """A variable of Keras 3 that reads and assigns this very one."""
+    with tf.init_scope():
+        adopter = keras.Variable(variable, dtype=variable.dtype.name, trainable=False, name=name)
+    adopter._value = variable  # Older versions have made a copy.
+    return adopter
