@@ -178,3 +178,20 @@ def test_threads_lose_no_update_that_a_called_function_makes(compiled_caller):
 
     list(map(work, range(THREADS))) if compiled_caller else on_threads(work)
     assert (set(weight.numpy()), calls.numpy()) == ({-201}, 401)
+
+
+def test_writes_to_neighbouring_fields_lose_nothing_of_each_other():
+    (store,) = tfls.LossScaler().state.store.copies()
+
+    @tf.function
+    def add_or_assign(adds):
+        for at in tf.range(1, 20001, dtype=tf.int64):
+            if adds:
+                store.add({"steps": 1})
+            else:
+                store.assign({"last_names": at})
+                tf.debugging.assert_equal(store.read(["last_names"])["last_names"], at)
+
+    steps = [add_or_assign.get_concrete_function(thread > 0) for thread in range(THREADS)]
+    on_threads(lambda thread: steps[thread]())
+    assert store.fetch()["steps"] == 20000 * (THREADS - 1)

@@ -112,9 +112,11 @@ def _read(variable: tf.Variable) -> tf.Tensor:
 def _assign_span(variable: tf.Variable, span: slice, vector: tf.Tensor) -> Any:
     if vector.shape == variable.shape:
         return variable.assign(vector, read_value=False)
-    begin, end, strides = (tf.constant([at], tf.int64) for at in (span.start, span.stop, 1))
-    return tf.raw_ops.ResourceStridedSliceAssign(
-        ref=variable.handle, begin=begin, end=end, strides=strides, value=vector
+    # An assignment to a slice lets go of the variable's lock before it writes. An addition that
+    # ran beside it would free the buffer under it.
+    indices = np.arange(span.start, span.stop)
+    return tf.raw_ops.ResourceScatterUpdate(
+        resource=variable.handle, indices=indices, updates=vector
     )
 
 
